@@ -1,0 +1,1 @@
+"""Everything that touches a GPU. It runs only inside a worker process."""

@@ -1,0 +1,49 @@
+"""CUDA graphs of GEMM launches, and the names of the kernels inside them."""
+
+from functools import cache
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from collectors.launcher import Launcher
+from collectors.operands import Operands
+
+
+def capture(launcher: Launcher, sets: list[Operands], launches: int) -> torch.cuda.CUDAGraph:
+    """A graph of `launches` products that take the sets in turn."""
+    # torch.cuda.graph() would also collect garbage and empty the allocator's cache each time.
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        for operands in islice(cycle(sets), launches):
+            launcher.launch(operands)
+    finally:
+        graph.capture_end()
+    graph.instantiate()
+    return graph
+
+
+def kernel_names(graph: torch.cuda.CUDAGraph, launches: int) -> str:
+    """The kernels of one product, as the driver names them, joined by " + "."""
+    handle = driver.CUgraph(graph.raw_cuda_graph())
+    count = _checked(driver.cuGraphGetNodes(handle))[1]
+    names = []
+    for node in _checked(driver.cuGraphGetNodes(handle, count))[0][: count // launches]:
+        kind = _checked(driver.cuGraphNodeGetType(node))[0]
+        if kind == driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
+            parameters = _checked(driver.cuGraphKernelNodeGetParams(node))[0]
+            names.append(_function_name(int(parameters.func)))
+    return " + ".join(names)
+
+
+@cache
+def _function_name(function: int) -> str:
+    return _checked(driver.cuFuncGetName(driver.CUfunction(function)))[0].decode()
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0] != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"CUDA driver: {result[0]!r}")
+    return result[1:]

@@ -1,0 +1,147 @@
+"""Measures jobs on one NVIDIA GPU."""
+
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from collectors import cublas, cutlass, power, profiled, sustained, tiled
+from collectors.nvml import NvmlSensor
+from collectors.operands import Pool, Workload
+from collectors.protocol import Failed
+from collectors.timing import Timer
+from perfmodel.core.errors import PerfmodelError
+from perfmodel.core.gpu import Gpu, gpu_name, known_gpus
+from perfmodel.core.problem import Problem
+from perfmodel.sweep.job import Job, Row
+
+_LAUNCHERS = {"cublas": cublas.launcher, "cutlass": cutlass.launcher, "tiled": tiled.launcher}
+_CONDITIONS_INTERVAL_S = 0.5
+# Dtypes with a roof to measure, and the first compute capability that has them.
+_ROOF_DTYPES = {"fp32": (0, 0), "fp16": (0, 0), "bf16": (8, 0), "tf32": (8, 0), "fp8": (8, 9)}
+
+
+class NvidiaCollector:
+    def __init__(self, index: int) -> None:
+        if not torch.cuda.is_available():
+            raise PerfmodelError(
+                "no NVIDIA GPU found. Check that nvidia-smi lists one, and that PyTorch is a CUDA "
+                f"build (this one is {torch.__version__}). --build-only needs no GPU"
+            )
+        if index >= torch.cuda.device_count():
+            raise PerfmodelError(f"no device {index}: CUDA sees {torch.cuda.device_count()}")
+        self._properties = torch.cuda.get_device_properties(index)
+        self._board = f"GPU-{self._properties.uuid}"
+        self.sensor = NvmlSensor(self._board)
+        self.sensor.require_idle()
+        torch.cuda.set_device(index)
+        torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
+        self.timer = Timer(self.sensor.max_clock_mhz(), self._properties.L2_cache_size)
+        self._pool = Pool()
+        self._workload: Workload | None = None
+        self._conditions: tuple[float, Row] = (0.0, {})
+
+    def device(self) -> dict[str, Any]:
+        name = self._properties.name
+        gpu = known_gpus().get(gpu_name(name)) or self.describe()
+        columns = {
+            "gpu_name": name,
+            "board": self._board,
+            "power_limit_w": self.sensor.power_limit_w,
+            "driver_version": self.sensor.driver_version,
+            "cuda_version": torch.version.cuda,
+            "torch_version": torch.__version__,
+            "cublas_version": _cublas_version(),
+        }
+        return {"description": asdict(gpu), "columns": columns, "count": torch.cuda.device_count()}
+
+    def describe(self) -> Gpu:
+        """The card as it answers queries, with the best rate of some large products as its roof."""
+        p = self._properties
+        peaks = {}
+        for dtype, capability in _ROOF_DTYPES.items():
+            if (p.major, p.minor) >= capability:
+                problems = [Problem(m, 8192, 4096, dtype=dtype) for m in (4096, 66 * 128)]
+                rates = [x.flop / self._time_library(x) / 1e6 for x in problems]
+                peaks[dtype] = round(max(rates), 1)
+        return Gpu(
+            name=gpu_name(p.name),
+            title=p.name,
+            vendor="nvidia",
+            arch=f"sm_{p.major}{p.minor}",
+            sm_count=p.multi_processor_count,
+            clock_mhz=self.sensor.max_clock_mhz(),
+            memory_gb=round(p.total_memory / 2**30, 1),
+            dram_gbps=round(self.sensor.dram_gbps()),
+            l2_mb=p.L2_cache_size / 2**20,
+            smem_per_sm_kb=p.shared_memory_per_multiprocessor / 1024,
+            smem_per_block_kb=p.shared_memory_per_block_optin / 1024,
+            power_limit_w=self.sensor.power_limit_w or 0.0,
+            peak_tflops=peaks,
+            device_names=[p.name],
+            sources={"peak_tflops": "Measured with cuBLAS", "all else": "Queried from the card"},
+        )
+
+    def measure(self, request: dict[str, Any]) -> list[Row]:
+        if request.get("describe"):
+            return [asdict(self.describe())]
+        job = Job.from_row(request)
+        if job.kernel.backend not in _LAUNCHERS:
+            raise Failed("illegal", f"there is no collector for {job.kernel.backend} on this GPU")
+        try:
+            return [self._measure(job, request.get("library", ""), request.get("label", ""))]
+        except torch.OutOfMemoryError as error:
+            reason = str(error).partition(". GPU")[0]
+        # Outside the handler, whose traceback keeps the tensors alive.
+        self._workload = None
+        self._pool.release()
+        raise Failed("out_of_memory", reason)
+
+    def _measure(self, job: Job, library: str, label: str) -> Row:
+        idle = {"idle_power_w": self._idle_power_w} if job.mode == "energy" else {}
+        workload = self.workload(job.problem)
+        launcher = _LAUNCHERS[job.kernel.backend](job, library)
+        if job.mode == "counters":
+            return profiled.launch_once(launcher, workload, label)
+        timing = self.timer.measure(launcher, workload)
+        row = {"status": "ok", **timing, **launcher.columns, **self._recent_conditions(), **idle}
+        if job.mode == "energy":
+            row |= sustained.measure(
+                launcher, workload, self.sensor, row["runtime_us"], self.timer.flush_bytes
+            )
+        return row
+
+    def workload(self, problem: Problem) -> Workload:
+        if self._workload is None or self._workload.problem != problem:
+            self._workload = None
+            self._workload = Workload(problem, self._pool)
+        return self._workload
+
+    def _time_library(self, problem: Problem) -> float:
+        job = Job.from_row({**asdict(problem), "backend": "cublas"})
+        return self.timer.measure(cublas.launcher(job, ""), self.workload(problem))["runtime_us"]
+
+    @cached_property
+    def _idle_power_w(self) -> float | None:
+        torch.cuda.synchronize()
+        with suppress(power.NoReading):
+            return round(power.read_power(self.sensor).power_w, 1)
+        return None
+
+    def _recent_conditions(self) -> Row:
+        if time.monotonic() - self._conditions[0] > _CONDITIONS_INTERVAL_S:
+            if self.sensor.process_count() > 1:
+                raise PerfmodelError("something else has started to use the GPU")
+            self._conditions = (time.monotonic(), self.sensor.conditions())
+        return self._conditions[1]
+
+
+def _cublas_version() -> str | None:
+    for package in ("nvidia-cublas", "nvidia-cublas-cu12"):
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(package)
+    return None

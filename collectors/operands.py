@@ -1,0 +1,117 @@
+"""Random operands for a problem, and the check of a result against a higher-precision product."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from collectors.protocol import Failed
+from perfmodel.core.problem import DTYPE_BYTES, Problem
+
+# Input, output and reference types, and the largest error allowed as a share of the largest value.
+_TYPES = {
+    "bf16": (torch.bfloat16, torch.bfloat16, torch.float32, 2e-2),
+    "fp16": (torch.float16, torch.float16, torch.float32, 4e-3),
+    "fp8": (torch.float8_e4m3fn, torch.bfloat16, torch.float32, 3e-2),
+    "tf32": (torch.float32, torch.float32, torch.float64, 5e-3),
+    "fp32": (torch.float32, torch.float32, torch.float64, 1e-4),
+}
+_POOL_BYTES = 512 << 20
+_ALIGNMENT = 1024
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Views of shape (batch, rows, columns), with the strides of the problem's layout."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    d: torch.Tensor
+
+
+class Pool:
+    """Normally distributed inputs, and room for outputs, from which operands are cut."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[str, torch.dtype], torch.Tensor] = {}
+
+    def take(self, role: str, dtype: torch.dtype, count: int) -> torch.Tensor:
+        buffer = self._buffers.get((role, dtype))
+        if buffer is None or len(buffer) < count:
+            del buffer
+            self._buffers.pop((role, dtype), None)
+            count = max(count, _POOL_BYTES // dtype.itemsize)
+            # Zeros and small integers would run faster and draw less power than real data.
+            drawn = torch.float16 if dtype.itemsize == 1 else dtype
+            buffer = torch.randn(count, dtype=drawn, device="cuda").to(dtype)
+            self._buffers[role, dtype] = buffer
+        return buffer
+
+    def release(self) -> None:
+        self._buffers.clear()
+        torch.cuda.empty_cache()
+
+
+class Workload:
+    """One problem's sets of operands. No two sets share memory."""
+
+    def __init__(self, problem: Problem, pool: Pool) -> None:
+        if problem.dtype not in _TYPES:
+            raise Failed("illegal", f"the collector has no {problem.dtype} operands")
+        self.problem = p = problem
+        in_type, out_type, reference_type, self._tolerance = _TYPES[p.dtype]
+        self._a_size, self._b_size, self._d_size = (
+            math.ceil(p.batch * size / _ALIGNMENT) * _ALIGNMENT
+            for size in (p.m * p.k, p.k * p.n, p.m * p.n)
+        )
+        in_bytes, out_bytes = DTYPE_BYTES[p.dtype]
+        self.set_bytes = (self._a_size + self._b_size) * in_bytes + self._d_size * out_bytes
+        # A problem too large for two sets is also too large to stay in any cache.
+        self.max_sets = max(1, (2 << 30) // self.set_bytes)
+        self._pool, self._in_type, self._out_type = pool, in_type, out_type
+        self._sets: list[Operands] = []
+        first = self.sets(1)[0]
+        torch.backends.cuda.matmul.allow_tf32 = False
+        self._checked = first
+        self._reference = torch.bmm(first.a.to(reference_type), first.b.to(reference_type))
+        self._scale = max(self._reference.abs().max().item(), math.sqrt(p.k))
+        torch.backends.cuda.matmul.allow_tf32 = p.dtype == "tf32"
+
+    def sets(self, count: int) -> list[Operands]:
+        """`count` sets, or as many as are worth their memory."""
+        count = min(count, self.max_sets)
+        if count > len(self._sets):
+            p, step = self.problem, self._a_size + self._b_size
+            inputs = self._pool.take("in", self._in_type, count * step)
+            outputs = self._pool.take("out", self._out_type, count * self._d_size)
+            self._sets += [
+                Operands(
+                    _matrix(inputs, i * step, p.batch, p.m, p.k, p.layout[0]),
+                    _matrix(inputs, i * step + self._a_size, p.batch, p.k, p.n, p.layout[1]),
+                    _matrix(outputs, i * self._d_size, p.batch, p.m, p.n, "t"),
+                )
+                for i in range(len(self._sets), count)
+            ]
+        return self._sets[:count]
+
+    def poisoned(self) -> Operands:
+        """The set that has a reference, with NaN wherever the kernel fails to write."""
+        self._checked.d.fill_(math.nan)
+        return self._checked
+
+    def error(self) -> torch.Tensor:
+        """Queues the comparison of the poisoned set's output with the reference."""
+        return torch.linalg.vector_norm(self._checked.d - self._reference, math.inf)
+
+    def require_correct(self, error: torch.Tensor) -> float:
+        share = error.item() / self._scale
+        if not share <= self._tolerance:
+            raise Failed("incorrect", f"error {share:.3g} of the largest value")
+        return share
+
+
+def _matrix(
+    buffer: torch.Tensor, offset: int, batch: int, rows: int, columns: int, storage: str
+) -> torch.Tensor:
+    strides = (columns, 1) if storage == "t" else (1, rows)
+    return buffer.as_strided((batch, rows, columns), (rows * columns, *strides), offset)

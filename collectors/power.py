@@ -1,0 +1,133 @@
+"""Average power under an unbroken load, from any vendor's sensor. Nothing here needs a GPU."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Protocol
+
+STUCK_AFTER_S = 0.7
+DEADLINE_S = 2.5
+_SAMPLE_STEP_S = 0.1
+_NEAR_LIMIT = 0.93
+
+
+class Sensor(Protocol):
+    power_limit_w: float | None
+
+    def energy_j(self) -> float | None: ...
+    def power_w(self) -> float | None: ...
+    def conditions(self) -> dict[str, Any]: ...
+
+
+class NoReading(Exception):
+    """The sensor is absent or stuck. The message is the row's reason."""
+
+
+@dataclass(frozen=True)
+class Tick:
+    """The energy counter stepped to `energy_j` within `doubt_s` of `time_s`."""
+
+    time_s: float
+    energy_j: float
+    doubt_s: float
+
+
+@dataclass(frozen=True)
+class Window:
+    start_s: float
+    end_s: float
+    power_w: float
+    steady: bool
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Skip `settle_s` after the first tick, then read until two halves of `window_s` agree."""
+
+    settle_s: float
+    window_s: float
+    tolerance: float
+
+
+UNDER_LIMIT = Rule(settle_s=0.1, window_s=0.2, tolerance=0.04)
+# At the limit the clock swings before it settles.
+AT_LIMIT = Rule(settle_s=0.6, window_s=0.6, tolerance=0.06)
+
+
+def counter_ticks(sensor: Sensor, clock: Callable[[], float]) -> Iterator[Tick]:
+    """Polls the energy counter, and yields each of its own steps."""
+    previous_at = changed_at = clock()
+    previous = sensor.energy_j()
+    while True:
+        before = clock()
+        energy = sensor.energy_j()
+        read_at = (before + clock()) / 2
+        if energy is None or previous is None:
+            raise NoReading("the energy counter stopped answering")
+        if energy < previous:
+            raise NoReading("the energy counter ran backwards")
+        if energy > previous:
+            yield Tick((previous_at + read_at) / 2, energy, max(read_at - previous_at, 1e-3))
+            changed_at = read_at
+        elif read_at - changed_at > STUCK_AFTER_S:
+            raise NoReading(f"the energy counter did not move for {STUCK_AFTER_S} s")
+        previous, previous_at = energy, read_at
+
+
+def integrated_ticks(sensor: Sensor, clock: Callable[[], float]) -> Iterator[Tick]:
+    """Stands in for a counter by integrating instantaneous power."""
+    energy = 0.0
+    previous_at = tick_at = clock()
+    while True:
+        power = sensor.power_w()
+        if not power:
+            raise NoReading("the GPU reports neither energy nor power")
+        now = clock()
+        energy += power * (now - previous_at)
+        previous_at = now
+        if now - tick_at >= _SAMPLE_STEP_S:
+            tick_at = now
+            yield Tick(now, energy, 1e-3)
+
+
+def average_power(ticks: Sequence[Tick]) -> float:
+    """The slope of energy over time. A tick that a slow read blurred counts for less."""
+    weights = [tick.doubt_s**-2 for tick in ticks]
+    mean_s = statistics.fmean([tick.time_s for tick in ticks], weights)
+    mean_j = statistics.fmean([tick.energy_j for tick in ticks], weights)
+    pairs = list(zip(weights, ticks, strict=True))
+    covariance = sum(w * (t.time_s - mean_s) * (t.energy_j - mean_j) for w, t in pairs)
+    return covariance / sum(w * (t.time_s - mean_s) ** 2 for w, t in pairs)
+
+
+def judge(ticks: Sequence[Tick], limit_w: float | None) -> Window | None:
+    """The stopping rule: the latest window and whether it is steady, or None if it is too soon."""
+    steps = [average_power(pair) for pair in pairwise(ticks)]
+    at_limit = bool(limit_w and steps and max(steps) > _NEAR_LIMIT * limit_w)
+    rule = AT_LIMIT if at_limit else UNDER_LIMIT
+    slack_s = 0.03  # A tick is seen up to one slow read late.
+    settled = [t for t in ticks if t.time_s - ticks[0].time_s >= rule.settle_s - slack_s]
+    if len(settled) < 3 or settled[-1].time_s - settled[0].time_s < rule.window_s - slack_s:
+        return None
+    middle = len(settled) // 2
+    early, late = average_power(settled[: middle + 1]), average_power(settled[middle:])
+    steady = abs(early - late) <= rule.tolerance * late
+    return Window(settled[0].time_s, settled[-1].time_s, average_power(settled), steady)
+
+
+def read_power(sensor: Sensor, clock: Callable[[], float] = time.perf_counter) -> Window:
+    """Reads until the power is steady, or the deadline. The caller keeps the load going."""
+    source = integrated_ticks if sensor.energy_j() is None else counter_ticks
+    start = clock()
+    ticks: list[Tick] = []
+    for tick in source(sensor, clock):
+        ticks.append(tick)
+        window = judge(ticks, sensor.power_limit_w)
+        late = tick.time_s - start > DEADLINE_S
+        if window and (window.steady or late):
+            return window
+        if late:
+            break
+    raise NoReading("the energy counter steps too seldom")

@@ -1,0 +1,148 @@
+"""CUTLASS. We build its warp-specialised Hopper kernels; other families come from imports."""
+
+from dataclasses import replace
+
+from perfmodel.backends.base import Backend, Recipe, allow_only
+from perfmodel.core.errors import PerfmodelError, unknown
+from perfmodel.core.gpu import Gpu
+from perfmodel.core.kernel import Kernel
+from perfmodel.core.problem import DTYPE_BYTES
+
+HOPPER_SCHEDULES = ("pingpong", "cooperative", "stream_k")
+SCHEDULES = (*HOPPER_SCHEDULES, "multistage", "warp_specialized")
+
+_TILES = {
+    "pingpong": [
+        (64, 16, 128),
+        (64, 32, 128),
+        (64, 64, 64),
+        (64, 64, 128),
+        (64, 128, 64),
+        (64, 128, 128),
+        (64, 256, 64),
+        (128, 128, 64),
+    ],
+    "cooperative": [
+        (128, 32, 128),
+        (128, 64, 128),
+        (128, 128, 64),
+        (128, 192, 64),
+        (128, 256, 64),
+        (256, 128, 64),
+    ],
+    "stream_k": [(128, 64, 128), (128, 128, 64)],
+}
+_CLUSTERS = [(1, 1), (2, 1), (1, 2), (1, 4)]
+_HOPPER_SMEM_BYTES = 227 * 1024
+_MAX_CLUSTER = 8
+# fp32 accumulators that one warp group can hold: 128 threads, 232 registers each, some reserved.
+_MAX_ACCUMULATORS = 128 * 208
+
+
+def stage_bytes(kernel: Kernel, dtype: str) -> int:
+    """Shared memory for one pipeline stage: a slice of A and one of B."""
+    return (kernel.tile_m + kernel.tile_n) * kernel.tile_k * DTYPE_BYTES[dtype][0]
+
+
+def automatic_stages(kernel: Kernel, dtype: str) -> int:
+    """The stages that fit beside the epilogue's two buffers, as CUTLASS's builder counts them."""
+    rows = 64 if kernel.schedule == "pingpong" else 128
+    epilogue = 2 * rows * min(kernel.tile_n, 32) * DTYPE_BYTES[dtype][1] + 1024
+    return (_HOPPER_SMEM_BYTES - epilogue) // (stage_bytes(kernel, dtype) + 16)
+
+
+class Cutlass(Backend):
+    name = "cutlass"
+    vendor = "nvidia"
+
+    def pool(self) -> list[Kernel]:
+        return [
+            Kernel(self.name, *tile, *cluster, schedule)
+            for schedule, tiles in _TILES.items()
+            for tile in tiles
+            for cluster in _CLUSTERS
+        ]
+
+    def complete(self, kernel: Kernel, dtype: str) -> Kernel:
+        if not (kernel.tile_m and kernel.tile_n):
+            raise PerfmodelError("a CUTLASS kernel needs tile_m and tile_n")
+        schedule = kernel.schedule or ("cooperative" if kernel.tile_m % 128 == 0 else "pingpong")
+        if schedule not in SCHEDULES:
+            raise unknown("schedule", schedule, SCHEDULES)
+        kernel = replace(
+            kernel,
+            schedule=schedule,
+            tile_k=kernel.tile_k or 64,
+            cluster_m=kernel.cluster_m or 1,
+            cluster_n=kernel.cluster_n or 1,
+            split_k=kernel.split_k if kernel.split_k > 1 else 0,
+        )
+        if schedule in HOPPER_SCHEDULES and not kernel.stages:
+            kernel = replace(kernel, stages=automatic_stages(kernel, dtype))
+        return kernel
+
+    def identity(self, kernel: Kernel) -> Kernel:
+        return replace(kernel, stages=0) if kernel.schedule in HOPPER_SCHEDULES else kernel
+
+    def check(self, kernel: Kernel, dtype: str, gpu: Gpu) -> None:
+        if kernel.schedule in HOPPER_SCHEDULES:
+            _check_hopper(kernel, dtype, gpu)
+        stages = max(kernel.stages, 2)
+        needed_kb = stages * stage_bytes(kernel, dtype) / 1024
+        if needed_kb > gpu.smem_per_block_kb:
+            raise PerfmodelError(
+                f"{stages} stages need {needed_kb:.0f} kB of shared memory, "
+                f"and a block has {gpu.smem_per_block_kb:.0f} kB"
+            )
+
+    def alignment(self, kernel: Kernel, dtype: str) -> int:
+        # TMA moves rows that start on 16-byte boundaries.
+        return 16 // DTYPE_BYTES[dtype][0] if kernel.schedule in HOPPER_SCHEDULES else 1
+
+    def family(self, kernel: Kernel) -> str:
+        return "hopper" if kernel.schedule in HOPPER_SCHEDULES else "tile"
+
+    def recipe(self, kernel: Kernel, dtype: str, layout: str, gpu: Gpu) -> Recipe:
+        if kernel.schedule not in HOPPER_SCHEDULES or dtype not in ("bf16", "fp16"):
+            raise PerfmodelError(
+                f"the collector builds {', '.join(HOPPER_SCHEDULES)} kernels in bf16 and fp16"
+            )
+        allow_only(
+            kernel, "tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "schedule", "stages"
+        )
+        if kernel.stages != automatic_stages(kernel, dtype):
+            raise PerfmodelError("the collector lets CUTLASS choose the stages: leave them empty")
+        macros = {
+            "FP16": dtype == "fp16",
+            "A_ROW_MAJOR": layout[0] == "t",
+            "B_ROW_MAJOR": layout[1] == "t",
+            "TILE_M": kernel.tile_m,
+            "TILE_N": kernel.tile_n,
+            "TILE_K": kernel.tile_k,
+            "CLUSTER_M": kernel.cluster_m,
+            "CLUSTER_N": kernel.cluster_n,
+            "PINGPONG": kernel.schedule == "pingpong",
+            "STREAM_K": kernel.schedule == "stream_k",
+        }
+        numbers = tuple((f"PM_{name}", int(value)) for name, value in macros.items())
+        return Recipe("cutlass_sm90.cu", "90a", numbers, needs_cutlass=True)
+
+
+def _check_hopper(kernel: Kernel, dtype: str, gpu: Gpu) -> None:
+    if gpu.arch != "sm_90":
+        raise PerfmodelError(f"{kernel.schedule} kernels need a Hopper GPU")
+    # One wgmma covers 64 rows. Pingpong gives a tile to one warp group, the others to two.
+    groups = 1 if kernel.schedule == "pingpong" else 2
+    if kernel.tile_m % (64 * groups) or kernel.tile_m > 256:
+        raise PerfmodelError(f"tile_m must be a multiple of {64 * groups}, up to 256")
+    if kernel.tile_n % 8 or kernel.tile_n > 256:
+        raise PerfmodelError("tile_n must be a multiple of 8, up to 256")
+    if kernel.tile_k % (depth := 32 // DTYPE_BYTES[dtype][0]):
+        raise PerfmodelError(f"tile_k must be a multiple of {depth}")
+    if kernel.tile_m * kernel.tile_n > groups * _MAX_ACCUMULATORS:
+        raise PerfmodelError("the tile's accumulators do not fit in registers")
+    size = kernel.cluster_m * kernel.cluster_n
+    if size > _MAX_CLUSTER or size & (size - 1):
+        raise PerfmodelError(f"a cluster must have 1, 2, 4 or {_MAX_CLUSTER} blocks")
+    if kernel.stages == 1:
+        raise PerfmodelError("the pipeline needs room for at least 2 stages")

@@ -1,0 +1,1 @@
+"""The few ideas that everything else shares: problem, kernel, GPU and table."""

@@ -1,0 +1,168 @@
+"""The one table schema that measurements, queries and results share."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from perfmodel.core.errors import PerfmodelError, unknown
+from perfmodel.core.gpu import gpu_name
+from perfmodel.core.kernel import KERNEL_COLUMNS, KERNEL_NUMBER_COLUMNS, KERNEL_TEXT_COLUMNS, Kernel
+from perfmodel.core.problem import MAX_SIZE, Problem, parse_dtype, parse_layout
+
+SIZE_COLUMNS = ("m", "n", "k", "batch")
+PROBLEM_COLUMNS = (*SIZE_COLUMNS, "dtype", "layout")
+MEASURED_COLUMNS = ("runtime_us", "sustained_us", "power_w", "energy_j")
+BACKENDS = ("cutlass", "triton", "tiled", "cublas", "rocblas", "hipblaslt")
+
+
+def where(frame: pd.DataFrame, position: int, column: str | None = None) -> str:
+    """A cell's place for messages. File readers set `attrs["source"]` and index rows by line."""
+    place = f"{frame.attrs.get('source', 'table')}, row {frame.index[position]}"
+    return f"{place}, column {column}" if column else place
+
+
+def normalize(
+    frame: pd.DataFrame,
+    *,
+    dtype: str = "bf16",
+    layout: str = "tn",
+    batch: int = 1,
+    sizes: bool = True,
+) -> pd.DataFrame:
+    """A checked copy with our spellings and types. Rows, order and other columns are kept.
+
+    Absent or empty problem columns take the given defaults. Kernel and measured columns are
+    checked where present. `sizes=False` is for a table of kernels alone.
+    """
+    if not isinstance(frame, pd.DataFrame):
+        raise PerfmodelError(f"expected a pandas DataFrame, not {type(frame).__name__}")
+    out = _rename_columns(frame)
+    if sizes:
+        for name in ("m", "n", "k"):
+            if name not in out:
+                found = ", ".join(map(str, frame.columns[:20]))
+                source = frame.attrs.get("source", "table")
+                raise PerfmodelError(f"{source}: no column {name}. Its columns: {found}")
+            out[name] = _whole_numbers(out, name, required=True).astype(np.int64)
+        out["batch"] = (
+            _whole_numbers(out, "batch").fillna(batch).astype(np.int64) if "batch" in out else batch
+        )
+        for name, parse, default in ("dtype", parse_dtype, dtype), ("layout", parse_layout, layout):
+            out[name] = _words(out, name, parse, parse(default)) if name in out else parse(default)
+    for name in KERNEL_NUMBER_COLUMNS:
+        if name in out:
+            out[name] = _whole_numbers(out, name).astype("Int64")
+    for name, parse in _TEXT_PARSERS.items():
+        if name in out:
+            out[name] = _words(out, name, parse, None)
+    for name in MEASURED_COLUMNS:
+        if name in out:
+            out[name] = _numbers(out, name)
+    return out
+
+
+def succeeded(frame: pd.DataFrame) -> np.ndarray:
+    """Which rows of a normalized table are good measurements: status `ok`, or none given."""
+    if "status" not in frame:
+        return np.ones(len(frame), dtype=bool)
+    return (frame["status"].isna() | (frame["status"] == "ok")).to_numpy(dtype=bool)
+
+
+def problems(frame: pd.DataFrame) -> Iterator[Problem]:
+    """Each row's problem, from a normalized table."""
+    return map(Problem, *(frame[name].tolist() for name in PROBLEM_COLUMNS))
+
+
+def kernels(frame: pd.DataFrame) -> tuple[list[Kernel], np.ndarray]:
+    """The distinct kernels of a normalized table as written, and each row's index among them."""
+    present = [name for name in KERNEL_COLUMNS if name in frame]
+    if not present or frame.empty:
+        return [Kernel("")], np.zeros(len(frame), dtype=np.int64)
+    index = frame.groupby(present, dropna=False, sort=False).ngroup().to_numpy()
+    first_rows = frame[present].iloc[np.unique(index, return_index=True)[1]]
+    distinct = []
+    for row in first_rows.to_dict("records"):
+        given = {str(name): value for name, value in row.items() if not pd.isna(value)}
+        distinct.append(Kernel(**{"backend": "", **given}))
+    return distinct, index
+
+
+def _parse_backend(value: object) -> str:
+    backend = str(value).strip().lower()
+    if backend not in BACKENDS:
+        raise unknown("backend", value, BACKENDS)
+    return backend
+
+
+def _parse_solution(value: object) -> str:
+    # An index column with gaps arrives as floats.
+    return str(int(value)) if isinstance(value, float) and value % 1 == 0 else str(value).strip()
+
+
+_TEXT_PARSERS: dict[str, Callable[[Any], str]] = {
+    "backend": _parse_backend,
+    "schedule": lambda value: str(value).strip().lower().replace("-", "_"),
+    "solution": _parse_solution,
+    "status": lambda value: str(value).strip().lower(),
+    "gpu": lambda value: gpu_name(str(value)),
+}
+_OUR_COLUMNS = {
+    *PROBLEM_COLUMNS,
+    *KERNEL_NUMBER_COLUMNS,
+    *KERNEL_TEXT_COLUMNS,
+    *MEASURED_COLUMNS,
+    *_TEXT_PARSERS,
+}
+
+
+def _rename_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    def ours(name: object) -> object:
+        plain = str(name).strip().lower().replace(" ", "_")
+        return plain if plain in _OUR_COLUMNS else name
+
+    out = frame.rename(columns=ours)
+    for name in out.columns[out.columns.duplicated()]:
+        raise PerfmodelError(f"{frame.attrs.get('source', 'table')}: column {name} appears twice")
+    return out
+
+
+def _numbers(frame: pd.DataFrame, name: str) -> pd.Series:
+    column = frame[name]
+    if pd.api.types.is_bool_dtype(column):
+        column = column.astype(str)
+    numbers = pd.to_numeric(column, errors="coerce").astype(np.float64)
+    unread = np.flatnonzero(numbers.isna() & column.notna())
+    for position, value in zip(unread, column.iloc[unread], strict=True):
+        if str(value).strip():
+            raise PerfmodelError(f"{where(frame, position, name)}: {value!r:.80} is not a number")
+    return numbers
+
+
+def _whole_numbers(frame: pd.DataFrame, name: str, required: bool = False) -> pd.Series:
+    numbers = _numbers(frame, name)
+    good = (numbers >= 1) & (numbers <= MAX_SIZE) & (numbers == np.floor(numbers))
+    for position in np.flatnonzero(~(good if required else good | numbers.isna())):
+        value = numbers.iloc[position]
+        raise PerfmodelError(
+            f"{where(frame, position, name)}: must be a whole number from 1 to {MAX_SIZE:,}, "
+            f"not {'empty' if np.isnan(value) else format(value, '.12g')}"
+        )
+    return numbers
+
+
+def _words(
+    frame: pd.DataFrame, name: str, parse: Callable[[Any], str], default: str | None
+) -> pd.Series:
+    """Parses each distinct value once."""
+    codes, values = pd.factorize(frame[name])
+    parsed = []
+    for code, value in enumerate(values):
+        try:
+            parsed.append(parse(value) if str(value).strip() else default)
+        except PerfmodelError as error:
+            position = int(np.argmax(codes == code))
+            raise PerfmodelError(f"{where(frame, position, name)}: {error}") from None
+    # factorize gives missing values the code -1, which picks the default at the end.
+    return pd.Series(np.array([*parsed, default], dtype=object)[codes], index=frame.index)

@@ -1,0 +1,12 @@
+"""Where the files that ship with perfmodel are, in a checkout and in an installed wheel."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+
+ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent
+KERNEL_SOURCES = ROOT / "collectors" / "kernels"
+DATASETS = ROOT / "datasets"
+PLANS = DATASETS / "plans"
+GPUS = _PACKAGE / "data" / "gpus"
+MODELS = _PACKAGE / "data" / "models"

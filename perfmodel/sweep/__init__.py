@@ -1,0 +1,1 @@
+"""Planning, supervising and recording measurements. The GPU work is in `collectors/`."""

@@ -1,0 +1,150 @@
+"""A sweep from start to end: build, measure, record, save."""
+
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from perfmodel import backends
+from perfmodel.backends.base import Recipe
+from perfmodel.core.errors import PerfmodelError
+from perfmodel.core.gpu import Gpu
+from perfmodel.progress import Progress, silent
+from perfmodel.sweep import build
+from perfmodel.sweep.dispatch import Measurer, dispatch
+from perfmodel.sweep.job import Job, Row, failure
+from perfmodel.sweep.store import Store
+
+
+@dataclass(frozen=True)
+class Options:
+    budget_s: float = math.inf  # For measuring. Building comes before it.
+    timeout_s: float = 60.0  # For one job.
+    retry_failed: bool = False
+    cache_dir: Path = field(default_factory=build.default_cache)
+    build_jobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Summary:
+    gpu: Gpu
+    rows: list[Row]  # Those of this run.
+    already_done: int
+    left: int
+    seconds: float
+
+    @property
+    def statuses(self) -> Counter[str]:
+        return Counter(row["status"] for row in self.rows)
+
+
+def common_gpu(workers: Sequence[Measurer]) -> Gpu:
+    """Starts the workers, and returns the one kind of GPU that they all have."""
+    with ThreadPoolExecutor(len(workers)) as pool:
+        devices = list(pool.map(lambda worker: worker.device(), workers))
+    kinds = sorted({device["description"]["name"] for device in devices})
+    if len(kinds) > 1:
+        raise PerfmodelError(f"these GPUs are of different kinds ({', '.join(kinds)}): choose one")
+    return Gpu(**devices[0]["description"])
+
+
+def build_kernels(
+    jobs: Sequence[Job], gpu: Gpu, options: Options, progress: Progress
+) -> dict[Recipe, Path | build.BuildFailure]:
+    """Builds what the jobs' legal kernels need."""
+    recipes = set()
+    for job in {(j.kernel, j.problem.dtype, j.problem.layout): j for j in jobs}.values():
+        try:
+            recipes.add(_recipe(job, gpu))
+        except PerfmodelError:
+            continue  # The job gets an `illegal` row when its turn comes.
+    return build.build(
+        filter(None, recipes),
+        options.cache_dir,
+        options.build_jobs,
+        lambda done, total: progress("building", done, total),
+    )
+
+
+def run_sweep(
+    jobs: Sequence[Job],
+    output: Path,
+    workers: Sequence[Measurer],
+    options: Options,
+    progress: Progress = silent,
+) -> Summary:
+    """Measures the jobs that `output` lacks, and adds their rows to it."""
+    with Store(output) as store:
+        gpu = common_gpu(workers)
+        store.check_gpu(gpu.name)
+        jobs = [_completed(job, gpu) for job in jobs]
+        pending = store.pending(jobs, options.retry_failed)
+        libraries = build_kernels(pending, gpu, options, progress)
+        rows: list[Row] = []
+        done: list[Job] = []
+        ids = random.SystemRandom()
+
+        def run(worker: Measurer, job: Job) -> None:
+            columns = worker.device()["columns"]
+            for result in _measure(worker, job, gpu, libraries, options.timeout_s):
+                row = {"gpu": gpu.name, **job.to_row(), **result, **columns}
+                row["measured_at"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+                row["row_id"] = f"r{ids.getrandbits(56):014x}"
+                store.journal.append(row)
+                rows.append(row)
+            done.append(job)
+            progress("measuring", len(done), len(pending))
+
+        start = time.monotonic()
+        try:
+            dispatch(pending, workers, run, start + options.budget_s)
+            seconds = time.monotonic() - start
+        finally:
+            store.save()
+    already_done = len({job.key for job in jobs}) - len(pending)
+    return Summary(gpu, rows, already_done, len(pending) - len(done), seconds)
+
+
+def _completed(job: Job, gpu: Gpu) -> Job:
+    try:
+        return replace(job, kernel=backends.resolve(job.kernel, job.problem.dtype, gpu))
+    except PerfmodelError:
+        if not job.kernel.backend:
+            raise
+        return job
+
+
+def _recipe(job: Job, gpu: Gpu) -> Recipe | None:
+    problem = job.problem
+    kernel = backends.resolve(job.kernel, problem.dtype, gpu)
+    return backends.get(kernel.backend).recipe(kernel, problem.dtype, problem.layout, gpu)
+
+
+def _measure(
+    worker: Measurer,
+    job: Job,
+    gpu: Gpu,
+    libraries: dict[Recipe, Path | build.BuildFailure],
+    timeout_s: float,
+) -> list[Row]:
+    try:
+        backends.check_memory(job.problem, gpu)
+    except PerfmodelError as error:
+        return [failure("out_of_memory", error)]
+    try:
+        recipe = _recipe(job, gpu)
+        backends.check_problem(job.kernel, job.problem, gpu)
+    except PerfmodelError as error:
+        return [failure("illegal", error)]
+    request: dict[str, Any] = job.to_row()
+    if recipe is not None:
+        library = libraries[recipe]
+        if isinstance(library, build.BuildFailure):
+            return [failure("build_failed", library.reason)]
+        request["library"] = str(library)
+    return worker.measure(request, timeout_s)
