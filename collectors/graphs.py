@@ -10,6 +10,9 @@ from cuda.bindings import driver
 from collectors.launcher import Launcher
 from collectors.operands import Operands
 
+# A mangled CUTLASS name runs to pages. Its start holds stages, cluster, schedule and tile.
+_MAX_NAME = 280
+
 
 def capture(launcher: Launcher, sets: list[Operands], launches: int) -> torch.cuda.CUDAGraph:
     """A graph of `launches` products that take the sets in turn."""
@@ -40,7 +43,8 @@ def kernel_names(graph: torch.cuda.CUDAGraph, launches: int) -> str:
 
 @cache
 def _function_name(function: int) -> str:
-    return _checked(driver.cuFuncGetName(driver.CUfunction(function)))[0].decode()
+    name = _checked(driver.cuFuncGetName(driver.CUfunction(function)))[0].decode()
+    return name[:_MAX_NAME]
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from collectors.operands import Pool, Workload
 from collectors.protocol import Failed
 from collectors.timing import Timer
 from perfmodel.core.errors import PerfmodelError
-from perfmodel.core.gpu import Gpu, gpu_name, known_gpus
+from perfmodel.core.gpu import Gpu, find_gpu, gpu_name, known_gpus
 from perfmodel.core.problem import Problem
 from perfmodel.sweep.job import Job, Row
 
@@ -26,7 +26,7 @@ _ROOF_DTYPES = {"fp32": (0, 0), "fp16": (0, 0), "bf16": (8, 0), "tf32": (8, 0), 
 
 
 class NvidiaCollector:
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, description: str | None = None) -> None:
         if not torch.cuda.is_available():
             raise PerfmodelError(
                 "no NVIDIA GPU found. Check that nvidia-smi lists one, and that PyTorch is a CUDA "
@@ -34,20 +34,27 @@ class NvidiaCollector:
             )
         if index >= torch.cuda.device_count():
             raise PerfmodelError(f"no device {index}: CUDA sees {torch.cuda.device_count()}")
-        self._properties = torch.cuda.get_device_properties(index)
+        self._properties: Any = torch.cuda.get_device_properties(index)
         self._board = f"GPU-{self._properties.uuid}"
         self.sensor = NvmlSensor(self._board)
         self.sensor.require_idle()
         torch.cuda.set_device(index)
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
         self.timer = Timer(self.sensor.max_clock_mhz(), self._properties.L2_cache_size)
+        self._description = description
         self._pool = Pool()
         self._workload: Workload | None = None
         self._conditions: tuple[float, Row] = (0.0, {})
 
     def device(self) -> dict[str, Any]:
         name = self._properties.name
-        gpu = known_gpus().get(gpu_name(name)) or self.describe()
+        gpu = known_gpus().get(gpu_name(name))
+        if self._description:
+            given = find_gpu(self._description)
+            if gpu and given.name != gpu.name and given.name in known_gpus():
+                raise PerfmodelError(f"--gpu says {given.name}, but this card is {gpu.name}")
+            gpu = given
+        gpu = gpu or self.describe()
         columns = {
             "gpu_name": name,
             "board": self._board,

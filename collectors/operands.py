@@ -16,7 +16,7 @@ _TYPES = {
     "tf32": (torch.float32, torch.float32, torch.float64, 5e-3),
     "fp32": (torch.float32, torch.float32, torch.float64, 1e-4),
 }
-_POOL_BYTES = 512 << 20
+_POOL_BYTES = 2 << 30
 _ALIGNMENT = 1024
 
 
@@ -34,13 +34,15 @@ class Pool:
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, torch.dtype], torch.Tensor] = {}
+        # A buffer that seldom grows keeps its addresses, on which some timings depend.
+        self._bytes = min(_POOL_BYTES, torch.cuda.mem_get_info()[1] // 32)
 
     def take(self, role: str, dtype: torch.dtype, count: int) -> torch.Tensor:
         buffer = self._buffers.get((role, dtype))
         if buffer is None or len(buffer) < count:
             del buffer
             self._buffers.pop((role, dtype), None)
-            count = max(count, _POOL_BYTES // dtype.itemsize)
+            count = max(count, self._bytes // dtype.itemsize)
             # Zeros and small integers would run faster and draw less power than real data.
             drawn = torch.float16 if dtype.itemsize == 1 else dtype
             buffer = torch.randn(count, dtype=drawn, device="cuda").to(dtype)
@@ -67,7 +69,7 @@ class Workload:
         in_bytes, out_bytes = DTYPE_BYTES[p.dtype]
         self.set_bytes = (self._a_size + self._b_size) * in_bytes + self._d_size * out_bytes
         # A problem too large for two sets is also too large to stay in any cache.
-        self.max_sets = max(1, (2 << 30) // self.set_bytes)
+        self.max_sets = max(1, _POOL_BYTES // self.set_bytes)
         self._pool, self._in_type, self._out_type = pool, in_type, out_type
         self._sets: list[Operands] = []
         first = self.sets(1)[0]

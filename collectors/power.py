@@ -10,7 +10,7 @@ from typing import Any, Protocol
 STUCK_AFTER_S = 0.7
 DEADLINE_S = 2.5
 _SAMPLE_STEP_S = 0.1
-_NEAR_LIMIT = 0.93
+_NEAR_LIMIT = 0.97
 
 
 class Sensor(Protocol):
@@ -52,8 +52,8 @@ class Rule:
 
 
 UNDER_LIMIT = Rule(settle_s=0.1, window_s=0.2, tolerance=0.04)
-# At the limit the clock swings before it settles.
-AT_LIMIT = Rule(settle_s=0.6, window_s=0.6, tolerance=0.06)
+# At the limit the board overshoots, then dips, about once a second. The window spans one cycle.
+AT_LIMIT = Rule(settle_s=0.4, window_s=0.9, tolerance=0.15)
 
 
 def counter_ticks(sensor: Sensor, clock: Callable[[], float]) -> Iterator[Tick]:
@@ -92,6 +92,10 @@ def integrated_ticks(sensor: Sensor, clock: Callable[[], float]) -> Iterator[Tic
             yield Tick(now, energy, 1e-3)
 
 
+def ticks(sensor: Sensor, clock: Callable[[], float]) -> Iterator[Tick]:
+    return (integrated_ticks if sensor.energy_j() is None else counter_ticks)(sensor, clock)
+
+
 def average_power(ticks: Sequence[Tick]) -> float:
     """The slope of energy over time. A tick that a slow read blurred counts for less."""
     weights = [tick.doubt_s**-2 for tick in ticks]
@@ -119,12 +123,13 @@ def judge(ticks: Sequence[Tick], limit_w: float | None) -> Window | None:
 
 def read_power(sensor: Sensor, clock: Callable[[], float] = time.perf_counter) -> Window:
     """Reads until the power is steady, or the deadline. The caller keeps the load going."""
-    source = integrated_ticks if sensor.energy_j() is None else counter_ticks
     start = clock()
-    ticks: list[Tick] = []
-    for tick in source(sensor, clock):
-        ticks.append(tick)
-        window = judge(ticks, sensor.power_limit_w)
+    seen: list[Tick] = []
+    for tick in ticks(sensor, clock):
+        if seen and tick.time_s - seen[-1].time_s < _SAMPLE_STEP_S / 2:
+            continue  # Some counters step every millisecond, too noisily to judge one step.
+        seen.append(tick)
+        window = judge(seen, sensor.power_limit_w)
         late = tick.time_s - start > DEADLINE_S
         if window and (window.steady or late):
             return window

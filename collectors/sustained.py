@@ -65,7 +65,7 @@ def _feed(
     """Keeps `depth` replays queued. Returns each one's end, by the host's clock and as an event."""
     deadline = time.perf_counter() + _LOAD_DEADLINE_S
     queued: deque[torch.cuda.Event] = deque()
-    finished = []
+    finished: list[tuple[float, torch.cuda.Event]] = []
     with torch.cuda.stream(stream):
         while True:
             while len(queued) < depth and not stop.is_set() and time.perf_counter() < deadline:

@@ -13,9 +13,14 @@ from perfmodel.sweep.job import Row
 BURST_US = 300
 MAX_LAUNCHES = 32
 MIN_REST_US = 100
+EVENT_US = 3  # What a pair of events adds to a single launch.
 FLUSH_BYTES = 160 << 20
 # Three bursts that agree this well are enough. Otherwise there are two more.
 AGREEMENT = 0.015
+
+
+def _launches(runtime_us: float) -> int:
+    return min(max(round(BURST_US / runtime_us), 1), MAX_LAUNCHES)
 
 
 class Timer:
@@ -34,15 +39,21 @@ class Timer:
         operands = workload.poisoned()
         launcher.launch(operands)
         error = workload.error()
-        (estimate_us,) = self.bursts(lambda: launcher.launch(operands), 1, MIN_REST_US / 2)
+        (single_us,) = self.bursts(lambda: launcher.launch(operands), 1, BURST_US)
+        estimate_us = max(single_us - EVENT_US, 1.0)
         check_error = workload.require_correct(error)
 
-        launches = min(max(round(BURST_US / estimate_us), 1), MAX_LAUNCHES)
-        graph = graphs.capture(launcher, workload.sets(launches), launches)
-        if launches > 1:
-            graph.replay()  # The first replay uploads the graph.
-        rest_us = max(estimate_us * launches, MIN_REST_US)
-        times = self.bursts(graph.replay, 3, rest_us)
+        # A delay on the host inflates the estimate, and too few launches then read too slow.
+        for _ in range(2):
+            launches = _launches(estimate_us)
+            graph = graphs.capture(launcher, workload.sets(launches), launches)
+            if launches > 1:
+                graph.replay()  # The first replay uploads the graph.
+            rest_us = max(estimate_us * launches, MIN_REST_US)
+            times = self.bursts(graph.replay, 3, rest_us)
+            estimate_us = min(times) / launches
+            if _launches(estimate_us) <= 1.4 * launches:
+                break
         if max(times) - min(times) > AGREEMENT * min(times):
             times += self.bursts(graph.replay, 2, rest_us)
         median = statistics.median(times)

@@ -5,13 +5,16 @@ from dataclasses import replace
 from perfmodel.backends.base import Backend
 from perfmodel.backends.cublas import Cublas
 from perfmodel.backends.cutlass import Cutlass
+from perfmodel.backends.rocm import Rocm
 from perfmodel.backends.tiled import Tiled
 from perfmodel.core.errors import PerfmodelError, unknown
 from perfmodel.core.gpu import Gpu
 from perfmodel.core.kernel import Kernel
 from perfmodel.core.problem import Problem, contiguous_sizes
 
-BACKENDS: dict[str, Backend] = {b.name: b for b in (Cutlass(), Cublas(), Tiled())}
+BACKENDS: dict[str, Backend] = {
+    b.name: b for b in (Cutlass(), Cublas(), Tiled(), Rocm("rocblas"), Rocm("hipblaslt"))
+}
 
 
 def get(name: str) -> Backend:

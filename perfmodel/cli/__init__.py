@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from perfmodel.cli import measuring
+from perfmodel.cli import collect
 from perfmodel.core.errors import PerfmodelError
 
 app = typer.Typer(
@@ -14,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(measuring.collect)
+app.command()(collect.collect)
 
 
 @app.callback()

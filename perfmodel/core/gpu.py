@@ -67,6 +67,8 @@ class Gpu:
                     _check_positive(source, key, values[key])
             elif not isinstance(values[key], getattr(spec.type, "__origin__", str)):
                 raise PerfmodelError(f"{source}: {key} has the wrong type: {values[key]!r}")
+        if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", values["name"]):
+            raise PerfmodelError(f"{source}: name takes lower-case letters, digits and hyphens")
         if values["vendor"] not in ("nvidia", "amd"):
             raise PerfmodelError(f"{source}: vendor must be nvidia or amd")
         if not re.fullmatch(r"sm_\d+|gfx[0-9a-f]+", values["arch"]):

@@ -1,5 +1,6 @@
 """The one table schema that measurements, queries and results share."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,10 +15,11 @@ from perfmodel.core.problem import MAX_SIZE, Problem, parse_dtype, parse_layout
 SIZE_COLUMNS = ("m", "n", "k", "batch")
 PROBLEM_COLUMNS = (*SIZE_COLUMNS, "dtype", "layout")
 MEASURED_COLUMNS = ("runtime_us", "sustained_us", "power_w", "energy_j")
+COUNTER_COLUMNS = ("dram_bytes", "l2_bytes", "l2_hit_rate")
 BACKENDS = ("cutlass", "triton", "tiled", "cublas", "rocblas", "hipblaslt")
 
 
-def where(frame: pd.DataFrame, position: int, column: str | None = None) -> str:
+def where(frame: pd.DataFrame, position: Any, column: str | None = None) -> str:
     """A cell's place for messages. File readers set `attrs["source"]` and index rows by line."""
     place = f"{frame.attrs.get('source', 'table')}, row {frame.index[position]}"
     return f"{place}, column {column}" if column else place
@@ -38,7 +40,7 @@ def normalize(
     """
     if not isinstance(frame, pd.DataFrame):
         raise PerfmodelError(f"expected a pandas DataFrame, not {type(frame).__name__}")
-    out = _rename_columns(frame)
+    out = rename_columns(frame)
     if sizes:
         for name in ("m", "n", "k"):
             if name not in out:
@@ -54,12 +56,12 @@ def normalize(
     for name in KERNEL_NUMBER_COLUMNS:
         if name in out:
             out[name] = _whole_numbers(out, name).astype("Int64")
-    for name, parse in _TEXT_PARSERS.items():
+    for name, parser in _TEXT_PARSERS.items():
         if name in out:
-            out[name] = _words(out, name, parse, None)
-    for name in MEASURED_COLUMNS:
+            out[name] = _words(out, name, parser, None)
+    for name in (*MEASURED_COLUMNS, *COUNTER_COLUMNS):
         if name in out:
-            out[name] = _numbers(out, name)
+            out[name] = numbers(out, name)
     return out
 
 
@@ -117,10 +119,33 @@ _OUR_COLUMNS = {
 }
 
 
-def _rename_columns(frame: pd.DataFrame) -> pd.DataFrame:
-    def ours(name: object) -> object:
-        plain = str(name).strip().lower().replace(" ", "_")
-        return plain if plain in _OUR_COLUMNS else name
+_OTHER_SPELLINGS = {
+    "batch_count": "batch",
+    "data_type": "dtype",
+    "datatype": "dtype",
+    "precision": "dtype",
+    **{name.replace("_", ""): name for name in _OUR_COLUMNS},
+}
+
+
+def plain_name(header: object) -> str:
+    """`Runtime (µs)` becomes `runtime_us`."""
+    words = re.findall(r"[^\W_]+", str(header).lower().replace("µ", "u").replace("\u03bc", "u"))
+    return "_".join(words)
+
+
+def our_name(header: object) -> str | None:
+    """The column of ours that a header means, if any."""
+    plain = plain_name(header)
+    return plain if plain in _OUR_COLUMNS else _OTHER_SPELLINGS.get(plain)
+
+
+def rename_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    exact = {plain_name(header) for header in frame.columns}
+
+    def ours(header: object) -> object:
+        name = our_name(header)
+        return header if name is None or (name in exact and name != plain_name(header)) else name
 
     out = frame.rename(columns=ours)
     for name in out.columns[out.columns.duplicated()]:
@@ -128,28 +153,29 @@ def _rename_columns(frame: pd.DataFrame) -> pd.DataFrame:
     return out
 
 
-def _numbers(frame: pd.DataFrame, name: str) -> pd.Series:
+def numbers(frame: pd.DataFrame, name: str) -> pd.Series:
+    """A column as floats, with NaN where it is empty."""
     column = frame[name]
     if pd.api.types.is_bool_dtype(column):
         column = column.astype(str)
-    numbers = pd.to_numeric(column, errors="coerce").astype(np.float64)
-    unread = np.flatnonzero(numbers.isna() & column.notna())
+    values = pd.to_numeric(column, errors="coerce").astype(np.float64)
+    unread = np.flatnonzero(values.isna() & column.notna())
     for position, value in zip(unread, column.iloc[unread], strict=True):
         if str(value).strip():
             raise PerfmodelError(f"{where(frame, position, name)}: {value!r:.80} is not a number")
-    return numbers
+    return values
 
 
 def _whole_numbers(frame: pd.DataFrame, name: str, required: bool = False) -> pd.Series:
-    numbers = _numbers(frame, name)
-    good = (numbers >= 1) & (numbers <= MAX_SIZE) & (numbers == np.floor(numbers))
-    for position in np.flatnonzero(~(good if required else good | numbers.isna())):
-        value = numbers.iloc[position]
+    values = numbers(frame, name)
+    good = (values >= 1) & (values <= MAX_SIZE) & (values == np.floor(values))
+    for position in np.flatnonzero(~(good if required else good | values.isna())):
+        value = values.iloc[position]
         raise PerfmodelError(
             f"{where(frame, position, name)}: must be a whole number from 1 to {MAX_SIZE:,}, "
             f"not {'empty' if np.isnan(value) else format(value, '.12g')}"
         )
-    return numbers
+    return values
 
 
 def _words(

@@ -134,3 +134,11 @@ def _compile(recipe: Recipe, path: Path) -> Path | BuildFailure:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def store_library(name: str, content: bytes) -> Path:
+    """Puts a library that was built elsewhere into this machine's cache."""
+    path = default_cache() / Path(name).name
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)
+    return path.resolve()

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, Protocol
 
@@ -16,19 +17,21 @@ from perfmodel.sweep.worker import WorkerLost
 class Measurer(Protocol):
     """A local worker, or one somewhere in a cluster."""
 
+    batch_size: int  # Jobs that it wants at a time.
+
     def device(self) -> dict[str, Any]: ...
-    def measure(self, request: dict[str, Any], timeout_s: float) -> list[Row]: ...
+    def measure(self, requests: list[Row], timeout_s: float) -> list[list[Row]]: ...
     def close(self) -> None: ...
 
 
 def dispatch(
     jobs: Sequence[Job],
     workers: Sequence[Measurer],
-    run: Callable[[Measurer, Job], None],
+    run: Callable[[Measurer, list[Job]], None],
     deadline: float,
 ) -> None:
-    """Calls `run` once for each job. A problem's jobs stay on one board, to be comparable."""
-    shares = deque(deque(share) for _, share in groupby(jobs, key=lambda job: job.problem))
+    """Calls `run` on each job once. A problem's jobs stay on one board, to be comparable."""
+    shares = deque(list(share) for _, share in groupby(jobs, key=lambda job: job.problem))
     stop = threading.Event()
     alive = list(workers)
     losses: list[WorkerLost] = []
@@ -37,20 +40,21 @@ def dispatch(
         return not stop.is_set() and time.monotonic() < deadline
 
     def serve(worker: Measurer) -> None:
+        mine: list[Job] = []
         while going():
-            try:
-                share = shares.popleft()
-            except IndexError:
+            with suppress(IndexError):
+                while len(mine) < worker.batch_size:
+                    mine += shares.popleft()
+            if not mine:
                 return
             try:
-                while share and going():
-                    run(worker, share[0])
-                    share.popleft()
+                run(worker, mine[: worker.batch_size])
             except WorkerLost as loss:
-                shares.appendleft(share)
+                shares.appendleft(mine)
                 alive.remove(worker)
                 losses.append(loss)
                 return
+            del mine[: worker.batch_size]
 
     # A share that is handed back after the others have finished needs another round.
     while shares and going():

@@ -26,6 +26,8 @@ class Job:
     def from_row(cls, row: Row) -> "Job":
         problem = Problem(*(row[name] for name in ("m", "n", "k", "batch", "dtype", "layout")))
         kernel = Kernel(**{name: row[name] for name in KERNEL_COLUMNS if row.get(name)})
+        if row.get("planned_solution"):  # One of the many rows of a job that tried all solutions.
+            kernel = Kernel(kernel.backend, solution=row["planned_solution"])
         return cls(problem, kernel, row.get("mode") or "runtime")
 
     @property

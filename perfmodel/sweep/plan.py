@@ -36,37 +36,45 @@ class Plan:
     """Checked when it is read. The jobs depend on the GPU only through its number of SMs."""
 
     source: str
-    values: dict[str, Any] | None = None
-    table: pd.DataFrame | None = None
+    mode: str | None  # In place of the plan's own.
+    values: dict[str, Any] | None
+    sample: list[Job]  # A table's jobs, or a few of each sweep of a TOML plan.
 
-    def jobs(self, gpu: Gpu, mode: str | None = None) -> list[Job]:
-        """Problems come in random order, so a sweep that is cut short is still a fair sample."""
-        if self.table is not None:
-            jobs = _table_jobs(self.table)
-        else:
-            jobs = _plan_jobs(self.values or {}, gpu.sm_count, self.source)
-        return [replace(job, mode=_parse_mode(mode)) for job in jobs] if mode else jobs
+    def jobs(self, gpu: Gpu) -> list[Job]:
+        """A plan's problems come in random order, so a sweep cut short is still a fair sample."""
+        jobs = _plan_jobs(self.values, gpu.sm_count, self.source) if self.values else self.sample
+        return [replace(job, mode=self.mode) for job in jobs] if self.mode else jobs
 
     @property
-    def backends(self) -> set[str]:
-        if self.table is not None:
-            return {kernel.backend for kernel in schema.kernels(self.table)[0]} - {""}
-        return {k.backend for sweep in (self.values or {})["sweep"] for k in _kernels(sweep)}
+    def modes(self) -> set[str]:
+        return {self.mode} if self.mode else {job.mode for job in self.sample}
+
+    @property
+    def vendor(self) -> str | None:
+        """None if no job names its backend."""
+        names = {job.kernel.backend for job in self.sample} - {""}
+        vendors = {backends.get(name).vendor for name in names}
+        if len(vendors) > 1:
+            raise PerfmodelError(f"{self.source} mixes NVIDIA's and AMD's backends")
+        return next(iter(vendors), None)
 
 
-def read_plan(name: str | Path) -> Plan:
+def read_plan(name: str | Path, mode: str | None = None) -> Plan:
     """A shipped plan by name, a `.toml` plan, or a table with one job per row."""
     path = Path(name)
+    mode = _parse_mode(mode) if mode else None
     if not path.suffix:
         shipped = {plan.stem: plan for plan in sorted(resources.PLANS.glob("*.toml"))}
         if str(name) not in shipped:
             raise unknown("plan", name, shipped)
         path = shipped[str(name)]
     if path.suffix.lower() != ".toml":
-        return Plan(str(path), table=schema.normalize(read_table(path)))
+        return Plan(str(path), mode, None, table_jobs(schema.normalize(read_table(path))))
     values = read_toml(path, FORMAT_VERSION)
-    _plan_jobs(values, 132, str(path), trial=True)
-    return Plan(str(path), values)
+    plan = Plan(str(path), mode, values, _plan_jobs(values, 132, str(path), trial=True))
+    if "counters" in plan.modes and len(plan.modes) > 1:
+        raise PerfmodelError(f"{path}: the counters mode needs a plan of its own")
+    return plan
 
 
 def shard(jobs: list[Job], index: int, count: int) -> list[Job]:
@@ -74,7 +82,7 @@ def shard(jobs: list[Job], index: int, count: int) -> list[Job]:
     return [job for job in jobs if zlib.crc32(str(job.problem).encode()) % count == index]
 
 
-def _table_jobs(table: pd.DataFrame) -> list[Job]:
+def table_jobs(table: pd.DataFrame) -> list[Job]:
     kernels, index = schema.kernels(table)
     by_problem: dict[Problem, list[Job]] = {}
     for problem, i in zip(schema.problems(table), index, strict=True):

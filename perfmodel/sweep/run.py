@@ -1,24 +1,24 @@
 """A sweep from start to end: build, measure, record, save."""
 
 import math
-import random
+import secrets
 import time
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from perfmodel import backends
 from perfmodel.backends.base import Recipe
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.gpu import Gpu
+from perfmodel.io.descriptions import keep_beside
 from perfmodel.progress import Progress, silent
 from perfmodel.sweep import build
 from perfmodel.sweep.dispatch import Measurer, dispatch
 from perfmodel.sweep.job import Job, Row, failure
 from perfmodel.sweep.store import Store
+from perfmodel.sweep.workers import common_gpu
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,6 @@ class Summary:
         return Counter(row["status"] for row in self.rows)
 
 
-def common_gpu(workers: Sequence[Measurer]) -> Gpu:
-    """Starts the workers, and returns the one kind of GPU that they all have."""
-    with ThreadPoolExecutor(len(workers)) as pool:
-        devices = list(pool.map(lambda worker: worker.device(), workers))
-    kinds = sorted({device["description"]["name"] for device in devices})
-    if len(kinds) > 1:
-        raise PerfmodelError(f"these GPUs are of different kinds ({', '.join(kinds)}): choose one")
-    return Gpu(**devices[0]["description"])
-
-
 def build_kernels(
     jobs: Sequence[Job], gpu: Gpu, options: Options, progress: Progress
 ) -> dict[Recipe, Path | build.BuildFailure]:
@@ -74,7 +64,7 @@ def build_kernels(
 def run_sweep(
     jobs: Sequence[Job],
     output: Path,
-    workers: Sequence[Measurer],
+    workers: list[Measurer],
     options: Options,
     progress: Progress = silent,
 ) -> Summary:
@@ -82,22 +72,27 @@ def run_sweep(
     with Store(output) as store:
         gpu = common_gpu(workers)
         store.check_gpu(gpu.name)
+        keep_beside(gpu, output)
         jobs = [_completed(job, gpu) for job in jobs]
         pending = store.pending(jobs, options.retry_failed)
         libraries = build_kernels(pending, gpu, options, progress)
         rows: list[Row] = []
         done: list[Job] = []
-        ids = random.SystemRandom()
 
-        def run(worker: Measurer, job: Job) -> None:
-            columns = worker.device()["columns"]
-            for result in _measure(worker, job, gpu, libraries, options.timeout_s):
-                row = {"gpu": gpu.name, **job.to_row(), **result, **columns}
-                row["measured_at"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-                row["row_id"] = f"r{ids.getrandbits(56):014x}"
-                store.journal.append(row)
-                rows.append(row)
-            done.append(job)
+        def run(worker: Measurer, share: list[Job]) -> None:
+            requests = [_request(job, gpu, libraries) for job in share]
+            runnable = [request for request in requests if "status" not in request]
+            answers = iter(worker.measure(runnable, options.timeout_s) if runnable else ())
+            for job, request in zip(share, requests, strict=True):
+                results = [request] if "status" in request else next(answers)
+                facts = {**worker.device()["columns"], "measured_at": _now()}
+                job_rows = [
+                    {"gpu": gpu.name, **job.to_row(), **result, **facts, "row_id": _row_id()}
+                    for result in results
+                ]
+                store.journal.append(job_rows)
+                rows.extend(job_rows)
+                done.append(job)
             progress("measuring", len(done), len(pending))
 
         start = time.monotonic()
@@ -125,26 +120,28 @@ def _recipe(job: Job, gpu: Gpu) -> Recipe | None:
     return backends.get(kernel.backend).recipe(kernel, problem.dtype, problem.layout, gpu)
 
 
-def _measure(
-    worker: Measurer,
-    job: Job,
-    gpu: Gpu,
-    libraries: dict[Recipe, Path | build.BuildFailure],
-    timeout_s: float,
-) -> list[Row]:
+def _request(job: Job, gpu: Gpu, libraries: dict[Recipe, Path | build.BuildFailure]) -> Row:
+    """What to ask a worker, or a failed row with a `status` if there is no point in asking."""
     try:
         backends.check_memory(job.problem, gpu)
     except PerfmodelError as error:
-        return [failure("out_of_memory", error)]
+        return failure("out_of_memory", error)
     try:
         recipe = _recipe(job, gpu)
         backends.check_problem(job.kernel, job.problem, gpu)
     except PerfmodelError as error:
-        return [failure("illegal", error)]
-    request: dict[str, Any] = job.to_row()
-    if recipe is not None:
-        library = libraries[recipe]
-        if isinstance(library, build.BuildFailure):
-            return [failure("build_failed", library.reason)]
-        request["library"] = str(library)
-    return worker.measure(request, timeout_s)
+        return failure("illegal", error)
+    if recipe is None:
+        return job.to_row()
+    library = libraries[recipe]
+    if isinstance(library, build.BuildFailure):
+        return failure("build_failed", library.reason)
+    return {**job.to_row(), "library": str(library)}
+
+
+def _now() -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+
+
+def _row_id() -> str:
+    return f"r{secrets.token_hex(7)}"

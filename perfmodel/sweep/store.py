@@ -7,9 +7,9 @@ import pandas as pd
 from perfmodel.core import schema
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.kernel import KERNEL_COLUMNS
+from perfmodel.io.journal import Journal
 from perfmodel.io.tables import check_table_path, read_table, write_table
 from perfmodel.sweep.job import Job, Row
-from perfmodel.sweep.journal import Journal
 
 
 class Store:
@@ -33,7 +33,8 @@ class Store:
 
     def rows(self) -> list[Row]:
         """Every finished row, with the columns that tell which job gave it."""
-        wanted = ["gpu", "mode", "status", "row_id", *schema.PROBLEM_COLUMNS, *KERNEL_COLUMNS]
+        wanted = ["gpu", "mode", "status", "planned_solution"]
+        wanted += [*schema.PROBLEM_COLUMNS, *KERNEL_COLUMNS]
         table = self._table[[name for name in wanted if name in self._table]].astype(object)
         return [*table.where(table.notna(), None).to_dict("records"), *self.journal.rows]
 

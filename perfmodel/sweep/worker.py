@@ -37,6 +37,8 @@ class _NoAnswer(Exception):
 class Worker:
     """One GPU's worker. It starts on first use, and again after it has died."""
 
+    batch_size = 1
+
     def __init__(self, arguments: Sequence[str] = (), command: Sequence[str] = COMMAND) -> None:
         self._command = [*command, *arguments]
         self._process: subprocess.Popen[bytes] | None = None
@@ -46,7 +48,18 @@ class Worker:
         """What the worker says of its GPU: `description` and the `columns` for every row."""
         return self._device or self._start()
 
-    def measure(self, request: dict[str, Any], timeout_s: float) -> list[Row]:
+    def measure(self, requests: list[Row], timeout_s: float) -> list[list[Row]]:
+        """Each request's rows."""
+        return [self._measure(request, timeout_s) for request in requests]
+
+    def finish(self, timeout_s: float) -> None:
+        """Lets the process end by itself, which a profiler needs in order to print."""
+        if self._process is not None:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.communicate(timeout=timeout_s)
+        self.close()
+
+    def _measure(self, request: Row, timeout_s: float) -> list[Row]:
         if self._process is None or self._process.poll() is not None:
             self._restart()
         try:
@@ -67,7 +80,9 @@ class Worker:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
-            process.communicate(timeout=30)
+            process.wait(timeout=30)
+        for pipe in filter(None, (process.stdin, process.stdout)):
+            pipe.close()
         self._errors.close()
 
     def _restart(self) -> None:

@@ -1,4 +1,4 @@
-"""The append-only record of a running sweep: a header line, then one JSON line per row."""
+"""The append-only record of a running sweep: a header line, then each job's rows as a JSON line."""
 
 import fcntl
 import json
@@ -7,33 +7,41 @@ import threading
 import time
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 from perfmodel.core.errors import PerfmodelError
-from perfmodel.sweep.job import Row
+from perfmodel.io import files
 
+Row = dict[str, Any]
 FORMAT = "perfmodel-journal"
 FORMAT_VERSION = 1
 _SYNC_INTERVAL_S = 1.0  # Rows survive a killed process at once, and a power cut after this long.
 
 
-def parse_journal(data: bytes, source: Path) -> list[Row]:
-    """The whole rows. A last line without its newline was cut off while being written."""
-    lines = data.split(b"\n")[:-1]
-    rows = []
-    for number, line in enumerate(lines, 1):
+def read_journal(path: Path) -> list[Row]:
+    files.check_size(path, files.MAX_TABLE_BYTES)
+    return _parse(path.read_bytes(), path)
+
+
+def _parse(data: bytes, source: Path) -> list[Row]:
+    """The whole lines' rows. A last line without its newline was cut off while being written."""
+    rows: list[Row] = []
+    for number, line in enumerate(data.split(b"\n")[:-1], 1):
         try:
-            row = json.loads(line)
+            entry = json.loads(line)
         except ValueError:
-            row = None
-        if not isinstance(row, dict) or (number == 1 and row.get("format") != FORMAT):
+            entry = None
+        if number == 1 and isinstance(entry, dict) and entry.get("format") == FORMAT:
+            if entry.get("version") != FORMAT_VERSION:
+                raise PerfmodelError(
+                    f"{source}: journal format {entry.get('version')}, "
+                    f"but this perfmodel reads format {FORMAT_VERSION}"
+                )
+        elif number > 1 and isinstance(entry, list) and all(isinstance(r, dict) for r in entry):
+            rows += entry
+        else:
             raise PerfmodelError(f"{source}, row {number}: damaged, or not a perfmodel journal")
-        rows.append(row)
-    if rows and rows[0].get("version") != FORMAT_VERSION:
-        raise PerfmodelError(
-            f"{source}: journal format {rows[0].get('version')}, "
-            f"but this perfmodel reads format {FORMAT_VERSION}"
-        )
-    return rows[1:]
+    return rows
 
 
 class Journal:
@@ -46,7 +54,7 @@ class Journal:
         self._descriptor = _open_locked(path)
         try:
             data = path.read_bytes()
-            self.rows = parse_journal(data, path)
+            self.rows = _parse(data, path)
             self._size = data.rfind(b"\n") + 1
             os.ftruncate(self._descriptor, self._size)
             if not self._size:
@@ -55,17 +63,18 @@ class Journal:
             os.close(self._descriptor)
             raise
 
-    def append(self, row: Row) -> None:
+    def append(self, rows: list[Row]) -> None:
+        """One job's rows, all or none."""
         with self._lock:
-            self._write(row)
-            self.rows.append(row)
+            self._write(rows)
+            self.rows += rows
 
     def clear(self) -> None:
         """Forgets the rows, once they are safe elsewhere. Closing then removes the file."""
         self.rows = []
 
-    def _write(self, row: Row) -> None:
-        line = (json.dumps(row, separators=(",", ":")) + "\n").encode()
+    def _write(self, entry: Row | list[Row]) -> None:
+        line = (json.dumps(entry, separators=(",", ":")) + "\n").encode()
         try:
             written = 0
             while written < len(line):

@@ -1,0 +1,46 @@
+"""Options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class Format(StrEnum):
+    table = "table"
+    csv = "csv"
+    json = "json"
+
+
+class Learner(StrEnum):
+    boosted = "boosted"
+    forest = "forest"
+
+
+class Objective(StrEnum):
+    runtime = "runtime"
+    sustained = "sustained"
+    energy = "energy"
+    edp = "edp"
+
+
+Shapes = Annotated[list[str], Argument(metavar="M N K | FILE", help="Three sizes, or a table.")]
+GpuName = Annotated[
+    str | None, Option("--gpu", help="A GPU that `perfmodel gpus` lists, or a .toml description.")
+]
+ModelPath = Annotated[Path | None, Option("--model", help="A model of your own.")]
+OutputFormat = Annotated[Format, Option("--format", case_sensitive=False)]
+Dtype = Annotated[str, Option(help="bf16, fp16, fp8, tf32, fp32, fp64 or int8.")]
+Layout = Annotated[str, Option(help="A's and B's storage: tn is F.linear, tt is x @ w.")]
+Batch = Annotated[int, Option(min=1, max=2**31 - 1, help="Products in a batched GEMM.")]
+BackendName = Annotated[str | None, Option("--backend", help="Only this backend's kernels.")]
+Candidates = Annotated[Path | None, Option(help="A table of the kernels to choose from.")]
+Tile = Annotated[str | None, Option(help="A tile, such as 128x256x64.")]
+Cluster = Annotated[str | None, Option(help="A cluster, such as 2x1.")]
+Schedule = Annotated[str | None, Option(help="pingpong, cooperative or stream_k.")]
+Solution = Annotated[str | None, Option(help="A solution's index or name.")]
+LearnerName = Annotated[Learner, Option("--learner", help="XGBoost, or a random forest.")]
+Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
+Device = Annotated[str, Option("--device", help="GPU indices such as 0,2, or all.")]
+Cache = Annotated[Path | None, Option(help="Built kernels. Default: ~/.cache/perfmodel/kernels.")]

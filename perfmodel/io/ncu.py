@@ -1,0 +1,112 @@
+"""Nsight Compute's `--csv` output, in its long form: one line per kernel and metric."""
+
+import csv
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from perfmodel.core.errors import PerfmodelError
+from perfmodel.core.kernel import KERNEL_COLUMNS, KERNEL_TEXT_COLUMNS
+from perfmodel.io import files
+
+METRICS = {
+    "dram__bytes_read.sum": "dram_read_bytes",
+    "dram__bytes_write.sum": "dram_write_bytes",
+    "lts__t_bytes.sum": "l2_bytes",
+    "lts__t_sector_hit_rate.pct": "l2_hit_rate",
+    "gpu__time_duration.sum": "profiled_us",
+}
+_SECTION_METRICS = {"Duration": "profiled_us", "L2 Hit Rate": "l2_hit_rate"}
+_UNITS = {
+    **{"byte": 1.0, "Kbyte": 1e3, "Mbyte": 1e6, "Gbyte": 1e9, "Tbyte": 1e12, "%": 0.01},
+    **{"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6},
+    **{"nsecond": 1e-3, "usecond": 1.0, "msecond": 1e3, "second": 1e6},
+}
+_LABEL_COLUMNS = ("m", "n", "k", "batch", "dtype", "layout", *KERNEL_COLUMNS)
+_LABEL = re.compile(r"gemm((?: \w+=[\w-]+)+)")
+
+
+@dataclass
+class Launch:
+    line: int
+    label: str  # The NVTX range that says which GEMM this is, if there is one.
+    name: str
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+def recognises(head: str) -> bool:
+    return '"Metric Name"' in head and '"Kernel Name"' in head
+
+
+def label(row: dict[str, Any]) -> str:
+    """The NVTX range for a GEMM: `gemm m=16 n=4096 k=4096 dtype=bf16 ...`."""
+    return " ".join(["gemm", *(f"{name}={row[name]}" for name in _LABEL_COLUMNS if row.get(name))])
+
+
+def label_columns(text: str) -> dict[str, Any]:
+    pairs = dict(word.split("=") for word in text.split()[1:])
+    return {
+        name: int(value) if value.isdigit() and name not in KERNEL_TEXT_COLUMNS else value
+        for name, value in pairs.items()
+    }
+
+
+def read_launches(path: Path) -> list[Launch]:
+    launches: dict[tuple[str, str], Launch] = {}
+    header: list[str] = []
+    for number, line in files.lines(path, files.MAX_TABLE_BYTES):
+        if not line.startswith('"'):
+            continue
+        cells = next(csv.reader([line[:100_000]]))
+        if "Metric Name" in cells:
+            header = cells
+            continue
+        values = dict(zip(header, cells, strict=False))
+        if not {"ID", "Kernel Name", "Metric Name", "Metric Unit", "Metric Value"} <= values.keys():
+            raise PerfmodelError(f"{path}, row {number}: not a whole line of ncu --csv output")
+        found = _LABEL.search(line)
+        launch = launches.setdefault(
+            (values.get("Process ID", ""), values["ID"]),
+            Launch(number, found[0] if found else "", values["Kernel Name"][:280]),
+        )
+        if column := {**METRICS, **_SECTION_METRICS}.get(values["Metric Name"]):
+            value, unit = values["Metric Value"], values["Metric Unit"]
+            if value == "n/a":
+                continue
+            try:
+                launch.metrics[column] = float(value.replace(",", "")) * _UNITS[unit]
+            except (ValueError, KeyError):
+                raise PerfmodelError(f"{path}, row {number}: cannot read {value} {unit}") from None
+    return list(launches.values())
+
+
+def combine(launches: Iterable[Launch]) -> dict[str, Any]:
+    """One GEMM's counters. A split-K GEMM is two launches: the product and the reduction."""
+    launches = list(launches)
+    shared = [c for c in METRICS.values() if all(c in launch.metrics for launch in launches)]
+    row: dict[str, Any] = {c: sum(launch.metrics[c] for launch in launches) for c in shared}
+    if "l2_hit_rate" in row:
+        weights = [launch.metrics.get("l2_bytes") or 1.0 for launch in launches]
+        hits = sum(w * x.metrics["l2_hit_rate"] for w, x in zip(weights, launches, strict=True))
+        row["l2_hit_rate"] = hits / sum(weights)
+    if "dram_read_bytes" in row and "dram_write_bytes" in row:
+        row["dram_bytes"] = row["dram_read_bytes"] + row["dram_write_bytes"]
+    return {**row, "kernel_name": " + ".join(launch.name for launch in launches)}
+
+
+def group_by_gemm(launches: list[Launch]) -> list[list[Launch]]:
+    """Consecutive launches under one label; with no labels, a kernel and its split-K reduction."""
+    groups: list[list[Launch]] = []
+    for launch in launches:
+        if launch.label:
+            continues = bool(groups) and groups[-1][0].label == launch.label
+            continues = continues and launch.name != groups[-1][0].name
+        else:
+            continues = bool(groups) and "splitkreduce" in launch.name.lower()
+        if continues:
+            groups[-1].append(launch)
+        else:
+            groups.append([launch])
+    return groups

@@ -1,0 +1,1 @@
+"""Fitted models: physics, corrected by trees, with calibrated intervals."""

@@ -1,0 +1,120 @@
+"""Tree ensembles as plain arrays, whichever library grew them. Predicting needs only numpy."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+_CELLS_PER_PASS = 1 << 15  # Rows times trees. Larger passes fall out of the CPU's cache.
+
+
+class Tree(NamedTuple):
+    """One tree as its library numbers it. A row goes right if its feature reaches the threshold."""
+
+    feature: np.ndarray
+    threshold: np.ndarray
+    left: np.ndarray  # -1 at a leaf.
+    right: np.ndarray
+    value: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Trees:
+    """A sum of trees. A node's right child follows its left one, and a leaf is its own child."""
+
+    names: tuple[str, ...]  # Of the features.
+    roots: np.ndarray
+    feature: np.ndarray
+    left: np.ndarray
+    number: np.ndarray  # A branch's threshold, or a leaf's value.
+
+    @classmethod
+    def of(cls, names: Sequence[str], trees: Iterable[Tree]) -> "Trees":
+        roots, features, lefts, numbers = [], [], [], []
+        size = 0
+        for tree in trees:
+            levels = [np.array([0])]
+            while len(branches := levels[-1][tree.left[levels[-1]] >= 0]):
+                levels.append(np.column_stack([tree.left[branches], tree.right[branches]]).ravel())
+            order = np.concatenate(levels)
+            is_branch = tree.left[order] >= 0
+            first_child = 2 * np.cumsum(is_branch) - 1
+            roots.append(size)
+            features.append(np.where(is_branch, tree.feature[order], 0))
+            lefts.append(size + np.where(is_branch, first_child, np.arange(len(order))))
+            numbers.append(np.where(is_branch, tree.threshold[order], tree.value[order]))
+            size += len(order)
+        return cls(
+            tuple(names),
+            np.array(roots, dtype=np.intp),
+            np.concatenate(features).astype(np.intp),
+            np.concatenate(lefts).astype(np.intp),
+            np.concatenate(numbers).astype(np.float32),
+        )
+
+    @classmethod
+    def constant(cls, value: float, names: Sequence[str] = ()) -> "Trees":
+        zero = np.zeros(1, dtype=np.intp)
+        return cls(tuple(names), zero, zero, zero, np.array([value], dtype=np.float32))
+
+    def __add__(self, other: "Trees") -> "Trees":
+        size = len(self.left)
+        return Trees(
+            self.names,
+            np.concatenate([self.roots, other.roots + size]),
+            np.concatenate([self.feature, other.feature]),
+            np.concatenate([self.left, other.left + size]),
+            np.concatenate([self.number, other.number]),
+        )
+
+    @cached_property
+    def is_branch(self) -> np.ndarray:
+        return self.left != np.arange(len(self.left))
+
+    @cached_property
+    def depth(self) -> int:
+        nodes, depth = self.roots, 0
+        while len(children := self.left[nodes[self.is_branch[nodes]]]):
+            nodes, depth = np.unique(np.concatenate([children, children + 1])), depth + 1
+        return depth
+
+    @cached_property
+    def _threshold(self) -> np.ndarray:
+        return np.where(self.is_branch, self.number, np.float32(np.nan))  # Nothing reaches NaN.
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        """`x` is float32, with a row for each prediction and a column for each name."""
+        step = max(1, _CELLS_PER_PASS // len(self.roots))
+        if len(x) <= step:
+            return self._sum(x)
+        return np.concatenate([self._sum(x[i : i + step]) for i in range(0, len(x), step)])
+
+    def _sum(self, x: np.ndarray) -> np.ndarray:
+        values, starts = x.ravel(), np.arange(len(x))[:, None] * x.shape[1]
+        feature, threshold, left = self.feature, self._threshold, self.left
+        node = self.roots[None, :]
+        for _ in range(self.depth):
+            right = values.take(feature.take(node) + starts) >= threshold.take(node)
+            node = left.take(node) + right
+        return self.number.take(node).sum(axis=1, dtype=np.float64) + np.zeros(len(x))
+
+    def importance(self) -> dict[str, float]:
+        """Each feature's share of the splits, where a split counts half as much as its parent."""
+        weights = np.zeros(len(self.names))
+        nodes = self.roots
+        for level in range(self.depth):
+            nodes = nodes[self.is_branch[nodes]]
+            np.add.at(weights, self.feature[nodes], 0.5**level)
+            nodes = np.concatenate([self.left[nodes], self.left[nodes] + 1])
+        return dict(zip(self.names, (weights / max(weights.sum(), 1)).tolist(), strict=True))
+
+
+def matrix(features: dict[str, np.ndarray], names: Sequence[str], shape: tuple[int, ...]) -> np.ndarray:
+    """The named features, broadcast to `shape`, as the rows that `Trees.predict` takes."""
+    x = np.empty((len(names), *shape), dtype=np.float32)
+    for i, name in enumerate(names):
+        x[i] = features[name]
+    return x.reshape(len(names), math.prod(shape)).T.copy()

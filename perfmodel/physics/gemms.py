@@ -1,0 +1,156 @@
+"""The physics' input and output: many GEMMs at once, as arrays that broadcast together."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perfmodel.core.gpu import Gpu
+from perfmodel.core.kernel import Kernel
+from perfmodel.core.problem import DTYPE_BYTES
+
+Array = Any  # A float, or a float array.
+Constants = Mapping[str, float]
+
+
+class Problems(NamedTuple):
+    m: Array
+    n: Array
+    k: Array
+    batch: Array
+    in_bytes: Array
+    out_bytes: Array
+    peak_flop_per_us: Array
+    is_fp16: Array
+    a_row_major: Array
+    b_row_major: Array
+
+    @classmethod
+    def of(
+        cls, m: Array, n: Array, k: Array, batch: Array, dtype: str, layout: str, gpu: Gpu
+    ) -> "Problems":
+        in_bytes, out_bytes = DTYPE_BYTES[dtype]
+        flags = (dtype == "fp16", layout[0] == "t", layout[1] == "t")
+        rest = (in_bytes, out_bytes, gpu.peak_flops(dtype) / 1e6, *flags)
+        return cls(m, n, k, batch, *map(float, rest))
+
+    @property
+    def flop(self) -> Array:
+        return 2 * self.m * self.n * self.k * self.batch
+
+    @property
+    def a_bytes(self) -> Array:
+        return self.m * self.k * self.batch * self.in_bytes
+
+    @property
+    def b_bytes(self) -> Array:
+        return self.k * self.n * self.batch * self.in_bytes
+
+    @property
+    def d_bytes(self) -> Array:
+        return self.m * self.n * self.batch * self.out_bytes
+
+    def row_alignments(self) -> tuple[Array, Array, Array]:
+        """For A, B and D, the largest power of two up to 256 that divides a row's bytes."""
+        a_row = self.m + self.a_row_major * (self.k - self.m)
+        b_row = self.k + self.b_row_major * (self.n - self.k)
+        rows = a_row * self.in_bytes, b_row * self.in_bytes, self.n * self.out_bytes
+        return tuple(map(_alignment, rows))
+
+
+_ALIGNMENT_OF_REMAINDER = np.array([256.0] + [float(i & -i) for i in range(1, 256)])
+
+
+def _alignment(row_bytes: Array) -> Array:
+    if isinstance(row_bytes, float):
+        return _ALIGNMENT_OF_REMAINDER.item(int(row_bytes % 256))
+    return _ALIGNMENT_OF_REMAINDER[(row_bytes % 256).astype(np.intp)]
+
+
+class Kernels(NamedTuple):
+    tile_m: Array
+    tile_n: Array
+    tile_k: Array
+    cluster_m: Array
+    cluster_n: Array
+    stages: Array
+    warps: Array
+    split_k: Array
+    pingpong: Array
+    stream_k: Array
+    variant: Array  # Tells apart solutions that share all the above. It has no order.
+
+    @classmethod
+    def of(cls, kernels: Sequence[Kernel]) -> "Kernels":
+        rows = [
+            (
+                *(k.tile_m, k.tile_n, k.tile_k or 16, k.cluster_m or 1, k.cluster_n or 1),
+                *(k.stages or 2, k.warps or 4, k.split_k or 1),
+                *(k.schedule == "pingpong", k.schedule == "stream_k"),
+                zlib.crc32(k.solution.encode()) % 2**20,
+            )
+            for k in kernels
+        ]
+        return cls(*np.array(rows, dtype=np.float64).T.copy())
+
+
+def take(table: Any, index: Any) -> Any:
+    """Some rows of a `Problems` or `Kernels`."""
+    return type(table)(*(x[index] if isinstance(x, np.ndarray) else x for x in table))
+
+
+class Estimate(NamedTuple):
+    """What the physics says. `terms_us` are the competing times; the longest is the bottleneck."""
+
+    time_us: Array
+    terms_us: dict[str, Array]
+    executed_flop: Array  # With the padding of whole tiles.
+    smem_bytes: Array
+    l2_bytes: Array
+    dram_bytes: Array
+    tiles: Array
+    slots: Array  # Tiles in a full wave.
+    busy_share: Array  # Of the SMs, averaged over the waves.
+    occupancy: Array  # Resident warps, as a share of an SM's most.
+    features: dict[str, Array]  # For the trees.
+
+
+class Constant(NamedTuple):
+    """A fitted constant's first guess and its physical bounds."""
+
+    guess: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Family:
+    """The physics of one kind of kernel."""
+
+    constants: dict[str, Constant]
+    estimate: Callable[[Problems, Kernels, Gpu, Constants], Estimate]
+
+    @property
+    def guesses(self) -> dict[str, float]:
+        return {name: constant.guess for name, constant in self.constants.items()}
+
+
+def soft_max(power: float, first: Array, *others: Array) -> Array:
+    """The time of overlapping work: a sum at power 1, and nearer the longest as power grows."""
+    total = first**power
+    for term in others:
+        total = total + term**power
+    return total ** (1 / power)
+
+
+def problem_features(p: Problems) -> dict[str, Array]:
+    """What the trees may know of the problem itself."""
+    a_alignment, b_alignment, d_alignment = p.row_alignments()
+    return {
+        **{"m": p.m, "n": p.n, "k": p.k, "batch": p.batch, "aspect": p.m / p.n},
+        **{"a_bytes": p.a_bytes, "b_bytes": p.b_bytes, "d_bytes": p.d_bytes},
+        **{"a_alignment": a_alignment, "b_alignment": b_alignment, "d_alignment": d_alignment},
+        **{"is_fp16": p.is_fp16, "a_row_major": p.a_row_major, "b_row_major": p.b_row_major},
+    }
