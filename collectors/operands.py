@@ -9,8 +9,9 @@ from collectors.protocol import Failed
 from perfmodel.core.problem import DTYPE_BYTES, Problem
 
 # Input, output and reference types, and the largest error allowed as a share of the largest value.
+# bf16 gets room because cuBLAS adds the parts of a split k in bf16.
 _TYPES = {
-    "bf16": (torch.bfloat16, torch.bfloat16, torch.float32, 2e-2),
+    "bf16": (torch.bfloat16, torch.bfloat16, torch.float32, 5e-2),
     "fp16": (torch.float16, torch.float16, torch.float32, 4e-3),
     "fp8": (torch.float8_e4m3fn, torch.bfloat16, torch.float32, 3e-2),
     "tf32": (torch.float32, torch.float32, torch.float64, 5e-3),

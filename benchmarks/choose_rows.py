@@ -1,0 +1,41 @@
+"""Writes the plans in datasets/plans that are chosen from measured runtimes, with a fixed seed."""
+
+import pandas as pd
+
+from perfmodel import resources
+from perfmodel.core.kernel import KERNEL_COLUMNS
+from perfmodel.io.tables import read_table, write_table
+
+SHAPE = ["m", "n", "k"]
+# Shapes to draw by GFLOP. Above about 8 most kernels reach the power limit and take longer to read.
+FASTEST_SHAPES = {(0, 0.3): 55, (0.3, 2): 50, (2, 8): 38, (8, 400): 37}
+STUDY_SHAPES = {(0.02, 0.3): 4, (0.3, 2): 5, (2, 8): 3, (8, 400): 3}
+STUDY_RANKS = [1, 2, 3, 4, 5, 6, 8, 11, 16, 24, 40]
+COUNTER_ROWS = 410
+
+
+def draw_shapes(rows: pd.DataFrame, counts: dict[tuple[float, float], int], seed: int) -> pd.DataFrame:
+    shapes = rows[SHAPE].drop_duplicates().sort_values(SHAPE)
+    gflop = 2e-9 * shapes.prod(axis=1)
+    drawn = [shapes[gflop.between(*b)].sample(n, random_state=seed) for b, n in counts.items()]
+    return pd.concat(drawn).sample(frac=1, random_state=seed).merge(rows)
+
+
+def main() -> None:
+    rows = read_table(resources.DATASETS / "h200" / "runtime.parquet")
+    rows["rank"] = rows.groupby([*SHAPE, "backend"])["runtime_us"].rank(method="first")
+    cutlass = rows[rows["backend"] == "cutlass"]
+    fastest = draw_shapes(rows[rows["rank"] <= 4], FASTEST_SHAPES, seed=1)
+    study = rows[rows["rank"].isin(STUDY_RANKS)]
+    plans = {
+        "energy_fastest": fastest.groupby(SHAPE, sort=False).sample(1, random_state=1),
+        "energy_picks": draw_shapes(study, STUDY_SHAPES, seed=2),
+        "counters": cutlass.groupby(SHAPE).sample(1, random_state=3).sample(COUNTER_ROWS, random_state=3),
+    }
+    for name, plan in plans.items():
+        columns = plan[[*SHAPE, *KERNEL_COLUMNS]].dropna(axis=1, how="all")
+        write_table(columns, resources.PLANS / f"{name}.csv")
+
+
+if __name__ == "__main__":
+    main()
