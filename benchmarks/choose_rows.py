@@ -8,7 +8,7 @@ from perfmodel.io.tables import read_table, write_table
 
 SHAPE = ["m", "n", "k"]
 # Shapes to draw by GFLOP. Above about 8 most kernels reach the power limit and take longer to read.
-FASTEST_SHAPES = {(0, 0.3): 55, (0.3, 2): 50, (2, 8): 38, (8, 400): 37}
+FASTEST_SHAPES = {(0, 0.3): 62, (0.3, 2): 58, (2, 8): 42, (8, 400): 16}
 STUDY_SHAPES = {(0.02, 0.3): 4, (0.3, 2): 5, (2, 8): 3, (8, 400): 3}
 STUDY_RANKS = [1, 2, 3, 4, 5, 6, 8, 11, 16, 24, 40]
 COUNTER_ROWS = 410
