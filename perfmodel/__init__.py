@@ -1,3 +1,51 @@
-"""Predict the runtime, energy and best tile of GPU matrix multiplications."""
+"""Predict the runtime, energy and best tile of GPU matrix multiplications.
+
+    model = perfmodel.load("h100")
+    model.advise(4096, 11008, 4096)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from perfmodel.core.errors import PerfmodelError
+
+if TYPE_CHECKING:
+    from perfmodel.core.kernel import Kernel
+    from perfmodel.io.importers import import_files
+    from perfmodel.io.tables import read_table, write_table
+    from perfmodel.model import Model, evaluate, load, train
+    from perfmodel.workloads import read_workload, report
 
 __version__ = "0.1.0"
+__all__ = [
+    "Kernel",
+    "Model",
+    "PerfmodelError",
+    "evaluate",
+    "import_files",
+    "load",
+    "read_table",
+    "read_workload",
+    "report",
+    "train",
+    "write_table",
+]
+
+# Imported on first use, so that `import perfmodel` and a collector's worker start quickly.
+_HOMES = {
+    "Kernel": "core.kernel",
+    "import_files": "io.importers",
+    **dict.fromkeys(("read_table", "write_table"), "io.tables"),
+    **dict.fromkeys(("Model", "evaluate", "load", "train"), "model"),
+    **dict.fromkeys(("read_workload", "report"), "workloads"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'perfmodel' has no attribute {name!r}")
+    return getattr(import_module(f"perfmodel.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

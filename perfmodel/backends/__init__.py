@@ -7,13 +7,14 @@ from perfmodel.backends.cublas import Cublas
 from perfmodel.backends.cutlass import Cutlass
 from perfmodel.backends.rocm import Rocm
 from perfmodel.backends.tiled import Tiled
+from perfmodel.backends.triton import Triton
 from perfmodel.core.errors import PerfmodelError, unknown
 from perfmodel.core.gpu import Gpu
 from perfmodel.core.kernel import Kernel
 from perfmodel.core.problem import Problem, contiguous_sizes
 
 BACKENDS: dict[str, Backend] = {
-    b.name: b for b in (Cutlass(), Cublas(), Tiled(), Rocm("rocblas"), Rocm("hipblaslt"))
+    b.name: b for b in (Cutlass(), Cublas(), Tiled(), Triton(), Rocm("rocblas"), Rocm("hipblaslt"))
 }
 
 
@@ -32,10 +33,10 @@ def resolve(kernel: Kernel, dtype: str, gpu: Gpu) -> Kernel:
         kernel = replace(kernel, backend=name)
     backend = get(kernel.backend)
     try:
-        if backend.vendor != gpu.vendor:
-            raise PerfmodelError(f"{backend.name} needs an {backend.vendor.upper()} GPU")
+        if backend.vendor not in (None, gpu.vendor):
+            raise PerfmodelError(f"{backend.name} does not run on this vendor's GPUs")
         gpu.peak_flops(dtype)
-        kernel = backend.complete(kernel, dtype)
+        kernel = backend.complete(kernel, dtype, gpu)
         backend.check(kernel, dtype, gpu)
     except PerfmodelError as error:
         raise PerfmodelError(f"{kernel} cannot run {dtype} on {gpu.name}: {error}") from None

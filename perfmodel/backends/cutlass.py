@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from perfmodel.backends.base import Backend, Recipe, allow_only
+from perfmodel.backends.base import Backend, Recipe, allow_only, check_shared_memory, stage_bytes
 from perfmodel.core.errors import PerfmodelError, unknown
 from perfmodel.core.gpu import Gpu
 from perfmodel.core.kernel import Kernel
@@ -39,11 +39,6 @@ _MAX_CLUSTER = 8
 _MAX_ACCUMULATORS = 128 * 208
 
 
-def stage_bytes(kernel: Kernel, dtype: str) -> int:
-    """Shared memory for one pipeline stage: a slice of A and one of B."""
-    return (kernel.tile_m + kernel.tile_n) * kernel.tile_k * DTYPE_BYTES[dtype][0]
-
-
 def automatic_stages(kernel: Kernel, dtype: str) -> int:
     """The stages that fit beside the epilogue's two buffers, as CUTLASS's builder counts them."""
     rows = 64 if kernel.schedule == "pingpong" else 128
@@ -63,16 +58,18 @@ class Cutlass(Backend):
             for cluster in _CLUSTERS
         ]
 
-    def complete(self, kernel: Kernel, dtype: str) -> Kernel:
+    def complete(self, kernel: Kernel, dtype: str, gpu: Gpu) -> Kernel:
         if not (kernel.tile_m and kernel.tile_n):
             raise PerfmodelError("a CUTLASS kernel needs tile_m and tile_n")
-        schedule = kernel.schedule or ("cooperative" if kernel.tile_m % 128 == 0 else "pingpong")
+        schedule = kernel.schedule or "multistage"
+        if not kernel.schedule and gpu.arch == "sm_90" and dtype not in ("fp32", "fp64"):
+            schedule = "cooperative" if kernel.tile_m % 128 == 0 else "pingpong"
         if schedule not in SCHEDULES:
             raise unknown("schedule", schedule, SCHEDULES)
         kernel = replace(
             kernel,
             schedule=schedule,
-            tile_k=kernel.tile_k or 64,
+            tile_k=kernel.tile_k or 128 // DTYPE_BYTES[dtype][0],
             cluster_m=kernel.cluster_m or 1,
             cluster_n=kernel.cluster_n or 1,
             split_k=kernel.split_k if kernel.split_k > 1 else 0,
@@ -87,13 +84,7 @@ class Cutlass(Backend):
     def check(self, kernel: Kernel, dtype: str, gpu: Gpu) -> None:
         if kernel.schedule in HOPPER_SCHEDULES:
             _check_hopper(kernel, dtype, gpu)
-        stages = max(kernel.stages, 2)
-        needed_kb = stages * stage_bytes(kernel, dtype) / 1024
-        if needed_kb > gpu.smem_per_block_kb:
-            raise PerfmodelError(
-                f"{stages} stages need {needed_kb:.0f} kB of shared memory, "
-                f"and a block has {gpu.smem_per_block_kb:.0f} kB"
-            )
+        check_shared_memory(kernel, dtype, gpu, kernel.stages or 2)
 
     def alignment(self, kernel: Kernel, dtype: str) -> int:
         # TMA moves rows that start on 16-byte boundaries.
@@ -144,5 +135,7 @@ def _check_hopper(kernel: Kernel, dtype: str, gpu: Gpu) -> None:
     size = kernel.cluster_m * kernel.cluster_n
     if size > _MAX_CLUSTER or size & (size - 1):
         raise PerfmodelError(f"a cluster must have 1, 2, 4 or {_MAX_CLUSTER} blocks")
+    if kernel.split_k:
+        raise PerfmodelError("these kernels do not split k; the stream_k schedule does so itself")
     if kernel.stages == 1:
         raise PerfmodelError("the pipeline needs room for at least 2 stages")

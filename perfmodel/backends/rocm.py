@@ -21,7 +21,7 @@ class Rocm(Backend):
     def pool(self) -> list[Kernel]:
         return [Kernel(self.name), Kernel(self.name, solution=ALL_SOLUTIONS)]
 
-    def complete(self, kernel: Kernel, dtype: str) -> Kernel:
+    def complete(self, kernel: Kernel, dtype: str, gpu: Gpu) -> Kernel:
         allow_only(kernel, "tile_m", "tile_n", "tile_k", "split_k", "solution")
         if not kernel.solution and (kernel.tile_m or kernel.tile_n):
             raise PerfmodelError(f"{self.name} chooses a kernel by its solution, not by its tile")

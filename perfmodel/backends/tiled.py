@@ -11,11 +11,12 @@ MAX_TILE = 32  # A block has at most 1024 threads.
 class Tiled(Backend):
     name = "tiled"
     vendor = "nvidia"
+    default_dtype = "fp32"
 
     def pool(self) -> list[Kernel]:
         return [Kernel(self.name, t, t, t) for t in range(1, MAX_TILE + 1)]
 
-    def complete(self, kernel: Kernel, dtype: str) -> Kernel:
+    def complete(self, kernel: Kernel, dtype: str, gpu: Gpu) -> Kernel:
         allow_only(kernel, "tile_m", "tile_n", "tile_k")
         tile = kernel.tile_m or kernel.tile_n or kernel.tile_k
         return Kernel(self.name, tile, kernel.tile_n or tile, kernel.tile_k or tile)

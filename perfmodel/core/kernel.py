@@ -26,16 +26,18 @@ class Kernel:
     @property
     def is_library_default(self) -> bool:
         """Whether the library picks the kernel by itself, as it does for `torch.matmul`."""
-        return not (self.tile_m or self.solution)
+        return not (self.tile_m or self.tile_n or self.tile_k or self.solution)
 
     def __str__(self) -> str:
-        if self.is_library_default:
-            return f"{self.backend} default"
+        if self == Kernel(self.backend):
+            return f"{self.backend or 'library'} default"
         words = [self.backend, self.schedule]
         if self.tile_m:
             words.append("x".join(str(t) for t in (self.tile_m, self.tile_n, self.tile_k) if t))
         if self.cluster_m:
             words.append(f"cluster {self.cluster_m}x{self.cluster_n}")
+        if self.warps:
+            words.append(f"{self.warps} warps, {self.stages or 'default'} stages")
         if self.split_k > 1:
             words.append(f"split-k {self.split_k}")
         if self.solution:

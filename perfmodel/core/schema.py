@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,18 @@ def problems(frame: pd.DataFrame) -> Iterator[Problem]:
     return map(Problem, *(frame[name].tolist() for name in PROBLEM_COLUMNS))
 
 
+def problem_table(problem: Problem, kernel: Kernel | None = None) -> pd.DataFrame:
+    """One normalized row. Its empty source keeps a place out of messages about it."""
+    frame = normalize(pd.DataFrame([{**asdict(problem), **(kernel.to_row() if kernel else {})}]))
+    frame.attrs["source"] = ""
+    return frame
+
+
+def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    """The rows as dicts of Python's own values, with None where a cell is empty."""
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
 def kernels(frame: pd.DataFrame) -> tuple[list[Kernel], np.ndarray]:
     """The distinct kernels of a normalized table as written, and each row's index among them."""
     present = [name for name in KERNEL_COLUMNS if name in frame]
@@ -85,8 +98,8 @@ def kernels(frame: pd.DataFrame) -> tuple[list[Kernel], np.ndarray]:
     index = frame.groupby(present, dropna=False, sort=False).ngroup().to_numpy()
     first_rows = frame[present].iloc[np.unique(index, return_index=True)[1]]
     distinct = []
-    for row in first_rows.to_dict("records"):
-        given = {str(name): value for name, value in row.items() if not pd.isna(value)}
+    for row in records(first_rows):
+        given = {name: value for name, value in row.items() if value is not None}
         distinct.append(Kernel(**{"backend": "", **given}))
     return distinct, index
 

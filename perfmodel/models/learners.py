@@ -9,11 +9,11 @@ import numpy as np
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.models.trees import Tree, Trees
 
-Learner = Callable[[np.ndarray, np.ndarray, Sequence[str]], Trees]
+Learner = Callable[[np.ndarray, np.ndarray, Sequence[str], np.ndarray], Trees]
 _MAX_FOREST_SAMPLES = 30_000  # For each tree, so that more rows add neither time nor size.
 
 
-def boosted(x: np.ndarray, y: np.ndarray, names: Sequence[str]) -> Trees:
+def boosted(x: np.ndarray, y: np.ndarray, names: Sequence[str], weight: np.ndarray) -> Trees:
     try:
         import xgboost
     except ImportError:
@@ -25,16 +25,16 @@ def boosted(x: np.ndarray, y: np.ndarray, names: Sequence[str]) -> Trees:
         "huber_slope": 0.1,
         "base_score": 0.0,
         "eta": 0.08 if large else 0.04,
-        "max_depth": 8 if large else 6,
+        "max_depth": 9 if large else 6,
         "min_child_weight": 10 if large else 3,
         "lambda": 5,
         "subsample": 0.8,
-        "colsample_bynode": 0.4,
+        "colsample_bynode": 0.3,
         "max_delta_step": 1,
         "seed": 0,
     }
     rounds = 300 if len(y) > 200 else 60
-    booster = xgboost.train(settings, xgboost.DMatrix(x, y), rounds)
+    booster = xgboost.train(settings, xgboost.DMatrix(x, y, weight=weight), rounds)
     grown = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
     keys = "split_indices", "split_conditions", "left_children", "right_children"
     return Trees.of(
@@ -43,7 +43,7 @@ def boosted(x: np.ndarray, y: np.ndarray, names: Sequence[str]) -> Trees:
     )
 
 
-def forest(x: np.ndarray, y: np.ndarray, names: Sequence[str]) -> Trees:
+def forest(x: np.ndarray, y: np.ndarray, names: Sequence[str], weight: np.ndarray) -> Trees:
     from sklearn.ensemble import RandomForestRegressor
 
     model = RandomForestRegressor(
@@ -54,15 +54,22 @@ def forest(x: np.ndarray, y: np.ndarray, names: Sequence[str]) -> Trees:
         max_samples=min(len(y), _MAX_FOREST_SAMPLES),
         n_jobs=-1,
         random_state=0,
-    ).fit(x, y)
+    ).fit(x, y, weight)
     return _from_sklearn(names, model.estimators_)
 
 
-def single_tree(x: np.ndarray, y: np.ndarray, names: Sequence[str], min_leaf: int) -> Trees:
-    from sklearn.tree import DecisionTreeRegressor
+def coarse_forest(x: np.ndarray, y: np.ndarray, names: Sequence[str], min_leaf: int) -> Trees:
+    from sklearn.ensemble import RandomForestRegressor
 
-    model = DecisionTreeRegressor(max_depth=4, min_samples_leaf=min_leaf, random_state=0)
-    return _from_sklearn(names, [model.fit(x, y)])
+    model = RandomForestRegressor(
+        n_estimators=12,
+        max_depth=6,
+        min_samples_leaf=min_leaf,
+        max_features=0.5,
+        max_samples=min(len(y), 8000),
+        random_state=0,
+    )
+    return _from_sklearn(names, model.fit(x, y).estimators_)
 
 
 def _from_sklearn(names: Sequence[str], estimators: list[Any]) -> Trees:

@@ -33,32 +33,52 @@ class Trees:
 
     @classmethod
     def of(cls, names: Sequence[str], trees: Iterable[Tree]) -> "Trees":
-        roots, features, lefts, numbers = [], [], [], []
-        size = 0
+        sizes, branches, features, numbers = [0], [], [], []
         for tree in trees:
             levels = [np.array([0])]
-            while len(branches := levels[-1][tree.left[levels[-1]] >= 0]):
-                levels.append(np.column_stack([tree.left[branches], tree.right[branches]]).ravel())
+            while len(parents := levels[-1][tree.left[levels[-1]] >= 0]):
+                levels.append(np.column_stack([tree.left[parents], tree.right[parents]]).ravel())
             order = np.concatenate(levels)
             is_branch = tree.left[order] >= 0
-            first_child = 2 * np.cumsum(is_branch) - 1
-            roots.append(size)
-            features.append(np.where(is_branch, tree.feature[order], 0))
-            lefts.append(size + np.where(is_branch, first_child, np.arange(len(order))))
-            numbers.append(np.where(is_branch, tree.threshold[order], tree.value[order]))
-            size += len(order)
-        return cls(
-            tuple(names),
-            np.array(roots, dtype=np.intp),
-            np.concatenate(features).astype(np.intp),
-            np.concatenate(lefts).astype(np.intp),
-            np.concatenate(numbers).astype(np.float32),
-        )
+            sizes.append(len(order))
+            branches.append(is_branch)
+            features.append(tree.feature[order][is_branch])
+            # Half precision keeps a correction to 0.05% of itself, and the file much smaller.
+            leaves = np.where(is_branch, 0, tree.value[order]).astype(np.float16)
+            numbers.append(np.where(is_branch, tree.threshold[order], leaves))
+        arrays = map(np.concatenate, (branches, features, numbers))
+        return cls.unpacked(tuple(names), np.cumsum(sizes[:-1]), *arrays)
 
     @classmethod
-    def constant(cls, value: float, names: Sequence[str] = ()) -> "Trees":
-        zero = np.zeros(1, dtype=np.intp)
-        return cls(tuple(names), zero, zero, zero, np.array([value], dtype=np.float32))
+    def unpacked(
+        cls,
+        names: tuple[str, ...],
+        roots: np.ndarray,
+        is_branch: np.ndarray,
+        feature: np.ndarray,
+        number: np.ndarray,
+    ) -> "Trees":
+        """From nodes in breadth-first order, which fixes the children. Raises ValueError if unsound."""
+        roots, is_branch = roots.astype(np.intp), is_branch.astype(bool)
+        nodes, sizes = np.arange(len(is_branch)), np.diff(roots, append=len(is_branch))
+        before = np.cumsum(is_branch) - is_branch
+        first_child = np.repeat(roots + 1 - 2 * before[roots], sizes) + 2 * before
+        features = np.zeros(len(nodes), dtype=np.intp)
+        features[is_branch] = feature
+        inside = (nodes < first_child) & (first_child + 1 < np.repeat(roots + sizes, sizes))
+        known = (features >= 0) & (features < len(names))
+        if not ((inside | ~is_branch) & known & np.isfinite(number)).all():
+            raise ValueError("a tree is malformed")
+        left = np.where(is_branch, first_child, nodes)
+        return cls(names, roots, features, left, number.astype(np.float32).reshape(left.shape))
+
+    def packed(self) -> dict[str, np.ndarray]:
+        return {
+            "roots": self.roots.astype(np.int64),
+            "is_branch": self.is_branch,
+            "feature": self.feature[self.is_branch].astype(np.uint8),
+            "number": self.number,
+        }
 
     def __add__(self, other: "Trees") -> "Trees":
         size = len(self.left)
@@ -91,6 +111,9 @@ class Trees:
         if len(x) <= step:
             return self._sum(x)
         return np.concatenate([self._sum(x[i : i + step]) for i in range(0, len(x), step)])
+
+    def evaluate(self, features: dict[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+        return self.predict(matrix(features, self.names, shape)).reshape(shape)
 
     def _sum(self, x: np.ndarray) -> np.ndarray:
         values, starts = x.ravel(), np.arange(len(x))[:, None] * x.shape[1]

@@ -19,36 +19,42 @@ from perfmodel.physics.gemms import (
 from perfmodel.physics.memory import miss_share
 
 CONSTANTS = {
-    "launch_us": Constant(2.5, 0.5, 20),
-    "matrix_efficiency": Constant(0.97, 0.3, 1.1),
-    "smem_read_bytes_per_clock": Constant(250, 32, 1024),
-    "smem_write_bytes_per_clock": Constant(140, 32, 1024),
-    "load_latency_us": Constant(1.2, 0.05, 5),
-    "tma_bytes_per_clock": Constant(85, 8, 1024),
-    # Extra cost of rows that start inside a 32-byte sector, or inside a 128-byte line.
-    "tma_split_sector": Constant(0.7, 0.001, 8),
-    "tma_split_line": Constant(0.2, 0.001, 8),
+    "launch_us": Constant(2.6, 0.5, 20),
+    "matrix_efficiency": Constant(1.0, 0.3, 1.1),
+    "smem_bytes_per_clock": Constant(128, 32, 1024),
+    "smem_write_cost": Constant(0.3, 0.01, 2),
+    "load_latency_us": Constant(1.3, 0.05, 5),
+    "tma_bytes_per_clock": Constant(90, 8, 1024),
+    "l2_bytes_per_clock": Constant(35, 4, 256),  # For each SM, when all of them load at once.
+    "l2_coalesced": Constant(0.3, 0.001, 0.9),
+    "l2_usable": Constant(1.2, 0.05, 3),
+    "dram_efficiency": Constant(0.9, 0.3, 1.05),
+    "dram_write_cost": Constant(0.85, 0.3, 4),
+    "strided_write": Constant(0.1, 0.001, 5),
+    # The extra cost of rows that start inside a 32-byte sector, or inside a 128-byte line.
+    "tma_split_sector": Constant(0.9, 0.001, 8),
+    "tma_split_line": Constant(0.3, 0.001, 8),
     "l2_split_sector": Constant(0.3, 0.001, 5),
-    "l2_split_line": Constant(0.2, 0.001, 5),
+    "l2_split_line": Constant(0.1, 0.001, 5),
+    "write_split_sector": Constant(0.5, 0.001, 5),
     "store_split_sector": Constant(0.5, 0.001, 5),
-    # TMA fills what lies past a matrix's edge with zeros, and is slower at that than at loading.
-    "fill_clocks": Constant(7, 0.1, 50),  # For 128 bytes, with every SM at it.
-    "fill_multicast": Constant(0.8, 0.01, 5),
-    "fill_crowding": Constant(0.6, 0.01, 2),
-    "fill_beside_loads": Constant(0.7, 0.01, 2),
-    "fill_depth_clocks": Constant(6, 0.01, 50),
-    "l2_bytes_per_clock": Constant(50, 4, 256),  # For each SM, when all of them load at once.
-    "l2_usable": Constant(1.0, 0.05, 2),
-    "dram_efficiency": Constant(0.95, 0.3, 1.05),
-    "dram_write_cost": Constant(0.9, 0.3, 4),
-    "store_bytes_per_clock": Constant(24, 2, 512),
-    "tile_us": Constant(0.3, 0.005, 5),
+    "write_drift": Constant(1, 0.001, 20),
+    "write_split_line": Constant(0.15, 0.001, 5),
+    # Clocks for an SM to fill 128 bytes past a matrix's edge with zeros.
+    "fill_clocks": Constant(6.5, 0.1, 50),
+    "fill_depth_clocks": Constant(8, 0.01, 50),
+    "fill_crowding": Constant(0.4, 0.01, 1),
+    "fill_thin": Constant(0.25, 0.001, 2),
+    "fill_reread": Constant(0.7, 0.001, 5),
+    "store_bytes_per_clock": Constant(21, 2, 512),
+    "tile_us": Constant(0.15, 0.005, 5),
+    "handover_us": Constant(0.18, 0.001, 5),
     "stream_k_us": Constant(0.35, 0.01, 20),
     "barrier_clear_us": Constant(1.5, 0.01, 20),
     "peer_us": Constant(0.9, 0.01, 20),
-    "reduce_bytes_per_clock": Constant(32, 2, 1024),
-    "sm_overlap": Constant(8.0, 1, 16),
-    "overlap": Constant(2.5, 1, 16),
+    "reduce_bytes_per_clock": Constant(33, 2, 1024),
+    "sm_overlap": Constant(7.0, 1, 16),
+    "overlap": Constant(3.0, 1, 16),
 }
 _MIN_STREAM_K_STEPS = 8
 _SMS_PER_GPC = 18
@@ -68,6 +74,7 @@ class Grid(NamedTuple):
     rounds: Array  # Tiles' worth of work on the busiest block.
     splits: Array  # Whether stream-K shares tiles out.
     peers: Array  # Blocks that then share one tile.
+    skewed: Array  # Whether blocks then stand at unrelated places along k.
 
 
 def grid(p: Problems, k: Kernels, gpu: Gpu) -> Grid:
@@ -98,47 +105,36 @@ def grid(p: Problems, k: Kernels, gpu: Gpu) -> Grid:
         rounds=np.where(splits, whole + shared / units, full + (tail > 0)),
         splits=splits,
         peers=splits * np.maximum(np.ceil(units / shared), 2),
+        skewed=splits & (units % shared > 0),
     )
 
 
-def edge_fill(
+def zero_fill_us(
     p: Problems, k: Kernels, g: Grid, gpu: Gpu, c: Constants
-) -> tuple[np.ndarray, np.ndarray]:
-    """For the edges in m and in n, stacked: a step's time to fill, and one block's visits."""
-    clusters = np.array([g.clusters_m, g.clusters_n])
-    tile, across, sharers, size = (
-        np.array(np.broadcast_arrays(*pair, g.tiles)[:2])
-        for pair in ((k.tile_m, k.tile_n), (k.cluster_m, k.cluster_n), (k.cluster_n, k.cluster_m), (p.m, p.n))
+) -> tuple[Array, Array, Array]:
+    """For the edges in m, n and k. TMA fills past an edge more slowly than it loads real rows."""
+    per_byte_us = p.in_bytes * p.batch / (128 * gpu.clock_mhz * gpu.sm_count)
+    depth = g.steps * k.tile_k
+    # The path is shared between SMs, so a few of them fill faster than all together do.
+    row_us = depth * (g.active / gpu.sm_count) ** -c["fill_crowding"]
+    row_us = row_us * (c["fill_clocks"] * per_byte_us)
+    rows_m = (g.clusters_m * (k.cluster_m * k.tile_m) - p.m) * g.clusters_n
+    rows_n = (g.clusters_n * (k.cluster_n * k.tile_n) - p.n) * g.clusters_m
+    real_rows = p.m * g.clusters_n + p.n * g.clusters_m
+    return (
+        rows_m * row_us * (1 + c["fill_thin"] / p.m),
+        rows_n * row_us,
+        real_rows * (depth - p.k) * (c["fill_depth_clocks"] * per_byte_us),
     )
-    count = clusters * across
-    outside = count * tile - size
-    # Under multicast each block loads one slice for all, and the worst slice sets the pace.
-    rows = np.minimum(outside, tile / sharers) * (1 + c["fill_multicast"] * (sharers > 1))
-    crowding = (np.ceil(outside / tile) / count * (g.active / gpu.sm_count)) ** c["fill_crowding"]
-    fill_us = rows * crowding * (k.tile_k * (p.in_bytes * c["fill_clocks"] / 128 / gpu.clock_mhz))
-    # Blocks stride through the tiles, so with a common factor the same few get every edge tile.
-    stride = (g.slots / (k.cluster_m * k.cluster_n)).astype(np.int64)
-    strided = np.array([g.along_m, ~g.along_m]) & ~g.splits
-    repeats = np.where(strided, np.gcd(stride, clusters.astype(np.int64)), 1)
-    return fill_us, np.maximum(g.rounds * repeats / clusters, np.minimum(g.rounds, 1))
-
-
-def dram_reads(p: Problems, k: Kernels, g: Grid, gpu: Gpu, c: Constants) -> Array:
-    """One operand streams past once. The other is read for each wave, from L2 while it fits."""
-    inputs = p.a_bytes + p.b_bytes
-    kept = np.where(g.along_m, p.a_bytes, p.b_bytes)
-    passes = np.minimum(g.tiles / (p.batch * g.slots), np.where(g.along_m, g.clusters_n, g.clusters_m))
-    passes = np.maximum(passes, 1)
-    missed = miss_share((kept + (inputs - kept) / passes) / p.batch, gpu, c["l2_usable"])
-    return inputs + missed * kept * (passes - 1)
 
 
 def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     g, clock, common = grid(p, k, gpu), gpu.clock_mhz, problem_features(p)
+    a_bytes, b_bytes, d_bytes = p.a_bytes, p.b_bytes, p.d_bytes
     alignment = np.minimum(common["a_alignment"], common["b_alignment"])
-    split_sector, split_line = alignment < 32, alignment < 128
+    split_sector, split_line = 1.0 * (alignment < 32), 1.0 * (alignment < 128)
+    split_output = common["d_alignment"] < 32
     area, depth_bytes = k.tile_m * k.tile_n, k.tile_k * p.in_bytes
-    busy = g.tiles / (g.rounds * gpu.sm_count)
     filled = p.m * p.n * p.batch / (g.tiles * area)
 
     # One step along k: the matrix unit, shared memory, the TMA unit and load latency compete.
@@ -146,43 +142,61 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     matrix_us = step_flop * (gpu.sm_count / c["matrix_efficiency"] / p.peak_flop_per_us)
     written = (k.tile_m + k.tile_n) * depth_bytes
     read = (k.tile_m + area / 64) * depth_bytes  # Every 64 rows of A read all of B's slice.
-    smem_us = read / (c["smem_read_bytes_per_clock"] * clock)
-    smem_us = smem_us + written / (c["smem_write_bytes_per_clock"] * clock)
+    smem_us = (read + c["smem_write_cost"] * written) / (c["smem_bytes_per_clock"] * clock)
     own_rows = np.minimum(p.m, k.tile_m) / k.cluster_n + np.minimum(p.n, k.tile_n) / k.cluster_m
     tma_cost = 1 + c["tma_split_sector"] * split_sector + c["tma_split_line"] * split_line
     tma_us = own_rows * depth_bytes * (tma_cost / (c["tma_bytes_per_clock"] * clock))
     wait_us = c["load_latency_us"] / k.stages
-    step_us = soft_max(c["sm_overlap"], matrix_us, smem_us, tma_us, wait_us)
-    mainloop_us = g.steps * step_us
+    mainloop_us = g.steps * soft_max(c["sm_overlap"], matrix_us, smem_us, tma_us, wait_us)
 
-    fill_us, visits = edge_fill(p, k, g, gpu, c)
-    edge_step_us = soft_max(c["sm_overlap"], step_us, fill_us + c["fill_beside_loads"] * tma_us)
-    edge_m_us, edge_n_us = (edge_step_us - step_us) * visits * g.steps
-    edge_k_us = g.rounds * (g.steps * k.tile_k - p.k) * own_rows * busy
-    edge_k_us = edge_k_us * (p.in_bytes * c["fill_depth_clocks"] / 128 / clock)
-    edges_us = np.maximum(edge_m_us, edge_n_us) + edge_k_us
-
-    store_cost = 1 + c["store_split_sector"] * (common["d_alignment"] < 32) * filled
-    store_us = area * store_cost * (p.out_bytes / (c["store_bytes_per_clock"] * clock))
-    store_us = store_us + c["tile_us"]
+    # Neighbouring blocks share one operand, which streams past once. They keep reading the other.
+    sharers = np.where(g.along_m, g.clusters_m, g.clusters_n)
+    streamed = np.where(g.along_m, b_bytes, a_bytes)
+    kept = a_bytes + b_bytes - streamed
+    # Blocks stride through the tiles, so with no remainder the same ones get every edge tile.
+    remainder = g.slots / (k.cluster_m * k.cluster_n) % sharers
+    uneven = (remainder == 0) | (g.rounds <= 1)
+    largest = np.minimum(p.m, k.tile_m) * np.minimum(p.n, k.tile_n) / area
+    stored = np.where(uneven, largest, filled)
+    store_us = area * (p.out_bytes / (c["store_bytes_per_clock"] * clock))
+    store_us = store_us * (1 + c["store_split_sector"] * split_output * stored) + c["tile_us"]
     # Pingpong stores one tile while its other warp group multiplies the next.
-    exposed_us = store_us - k.pingpong * np.minimum(store_us, mainloop_us)
-    stores_us = np.maximum(g.rounds - 1, 0) * exposed_us
-    sm_us = g.rounds * mainloop_us + stores_us + edges_us
+    hidden_us = k.pingpong * (np.minimum(store_us, mainloop_us) - c["handover_us"])
+    stores_us = np.maximum(g.rounds - 1, 0) * (store_us - hidden_us)
+    sm_us = g.rounds * mainloop_us + stores_us
 
-    loads = p.a_bytes * g.clusters_n + p.b_bytes * g.clusters_m
+    loads = a_bytes * g.clusters_n + b_bytes * g.clusters_m
+    # Without a cluster's multicast, neighbours' requests for the same lines partly merge anyway.
+    merged = streamed * (sharers - 1) * (k.cluster_m * k.cluster_n == 1)
+    merged = merged * (c["l2_coalesced"] * (1 - split_sector))
     l2_cost = 1 + c["l2_split_sector"] * split_sector + c["l2_split_line"] * split_line
-    l2_us = (loads * l2_cost + p.d_bytes) / (c["l2_bytes_per_clock"] * clock * gpu.sm_count)
-    reads = dram_reads(p, k, g, gpu, c)
-    dram_us = (reads + c["dram_write_cost"] * p.d_bytes) / (c["dram_efficiency"] * gpu.dram_gbps * 1e3)
+    l2_us = (loads - merged) * (l2_cost / (c["l2_bytes_per_clock"] * clock * gpu.sm_count))
+    edge_m_us, edge_n_us, edge_k_us = zero_fill_us(p, k, g, gpu, c)
+    edges_us = edge_m_us + edge_n_us + edge_k_us
+    supply_us = l2_us + edges_us
+
+    passes = np.maximum(g.clusters_m * g.clusters_n / sharers, 1)
+    passes = np.maximum(np.minimum(g.tiles / (p.batch * g.slots), passes), 1)
+    missed = miss_share((kept + streamed / passes) / p.batch, gpu, c["l2_usable"])
+    # Blocks on edge tiles fall behind their neighbours, and fetch the shared operand again.
+    lag = np.where(g.along_m, edge_m_us, edge_n_us) / (sm_us + supply_us) * (sharers > 1)
+    rereads = missed * kept * (passes - 1) + lag * (c["fill_reread"] * streamed)
+    reads = rereads + (a_bytes + b_bytes)
+    # A sector that two tiles share costs DRAM a read and a write, unless L2 sees both halves.
+    drift = np.minimum(g.rounds / 16, 1) * (stored / filled - 1)
+    write_cost = (c["write_split_sector"] + c["write_drift"] * drift) * split_output
+    write_cost = write_cost + (1 + c["write_split_line"] * (common["d_alignment"] < 128))
+    writes = (write_cost + c["strided_write"] * g.along_m) * (c["dram_write_cost"] * d_bytes)
+    dram_us = (reads + writes) / (c["dram_efficiency"] * gpu.dram_gbps * 1e3)
 
     # Stream-K's peers add their fp32 partial sums one after another.
     reduce_us = g.peers * (c["peer_us"] + area * (4 / (c["reduce_bytes_per_clock"] * clock)))
     reduce_us = reduce_us + g.splits * c["barrier_clear_us"] + k.stream_k * c["stream_k_us"]
-    fixed_us = c["launch_us"] + store_us + reduce_us
-    time_us = fixed_us + soft_max(c["overlap"], sm_us, l2_us, dram_us)
+    overlapped_us = soft_max(c["overlap"], sm_us, supply_us, dram_us)
+    time_us = overlapped_us + store_us + reduce_us + c["launch_us"]
 
     block_steps, all_steps = g.rounds * g.steps, g.tiles * g.steps
+    busy = g.tiles / (g.rounds * gpu.sm_count)
     terms_us = {
         "compute": block_steps * matrix_us,
         "shared_memory": block_steps * smem_us,
@@ -192,27 +206,29 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
         "epilogue": stores_us + store_us + reduce_us,
         "latency": c["launch_us"] + block_steps * wait_us,
     }
-    parts_us = {**terms_us, "sm": sm_us, "all_l2": l2_us, "reduce": reduce_us}
+    parts_us = {**terms_us, "sm": sm_us, "supply": supply_us, "reduce": reduce_us}
     parts_us |= {"edge_m": edge_m_us, "edge_n": edge_n_us, "edge_k": edge_k_us}
     features = {
         **common,
         **{name: getattr(k, name) for name in _KERNEL_FEATURES},
         **{f"{name}_share": part / time_us for name, part in parts_us.items()},
-        **{"clusters_m": g.clusters_m, "clusters_n": g.clusters_n, "along_m": g.along_m},
-        **{"rounds": g.rounds, "steps": g.steps, "peers": g.peers, "waves": g.tiles / g.slots},
+        **{"sharers": sharers, "along_m": g.along_m, "waves": g.tiles / g.slots},
+        **{"rounds": g.rounds, "steps": g.steps, "peers": g.peers},
         **{"busy": busy, "filled": filled, "time_us": time_us},
-        "filled_m": p.m / (g.clusters_m * k.cluster_m * k.tile_m),
         "peak_share": p.flop / p.peak_flop_per_us / time_us,
-        "rereads": reads / (p.a_bytes + p.b_bytes),
-        "write_share": p.d_bytes / (reads + p.d_bytes),
+        "reread_share": rereads / reads,
+        "write_share": d_bytes / (reads + d_bytes),
+        "merged_share": merged / loads,
+        "store_to_mainloop": store_us / mainloop_us,
+        "stride_remainder": remainder, "skewed": g.skewed,  "drift": drift, "split_write_share": split_output * writes / (reads + writes) * dram_us / time_us,
     }
     return Estimate(
         time_us=time_us,
         terms_us=terms_us,
         executed_flop=all_steps * step_flop,
         smem_bytes=all_steps * (read + written),
-        l2_bytes=loads + p.d_bytes,
-        dram_bytes=reads + p.d_bytes,
+        l2_bytes=loads + d_bytes,
+        dram_bytes=reads + d_bytes,
         tiles=g.tiles,
         slots=g.slots,
         busy_share=busy,

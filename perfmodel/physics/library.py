@@ -52,7 +52,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     load_cost = 1 + c["split_sector"] * (inputs < 32) + c["unaligned_load"] * unaligned * 16 / alignment
     sm_rate = p.peak_flop_per_us / gpu.sm_count * c["matrix_efficiency"]
     per_problem = np.broadcast_arrays(
-        *(p.m, p.n, p.k, p.batch),
+        *(p.m, p.n, p.k, p.batch + 0 * k.variant),  # One row for each solution too.
         2 * (1 + c["unaligned_matrix"] * unaligned) / sm_rate,
         p.in_bytes * load_cost / (c["load_bytes_per_clock"] * clock),
         p.out_bytes / (c["store_bytes_per_clock"] * clock),

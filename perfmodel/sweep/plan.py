@@ -53,7 +53,7 @@ class Plan:
     def vendor(self) -> str | None:
         """None if no job names its backend."""
         names = {job.kernel.backend for job in self.sample} - {""}
-        vendors = {backends.get(name).vendor for name in names}
+        vendors = {backends.get(name).vendor for name in names} - {None}
         if len(vendors) > 1:
             raise PerfmodelError(f"{self.source} mixes NVIDIA's and AMD's backends")
         return next(iter(vendors), None)

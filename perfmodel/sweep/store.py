@@ -35,8 +35,8 @@ class Store:
         """Every finished row, with the columns that tell which job gave it."""
         wanted = ["gpu", "mode", "status", "planned_solution"]
         wanted += [*schema.PROBLEM_COLUMNS, *KERNEL_COLUMNS]
-        table = self._table[[name for name in wanted if name in self._table]].astype(object)
-        return [*table.where(table.notna(), None).to_dict("records"), *self.journal.rows]
+        table = self._table[[name for name in wanted if name in self._table]]
+        return [*schema.records(table), *self.journal.rows]
 
     def check_gpu(self, gpu: str) -> None:
         others = set(self._table.get("gpu", ())) | {row["gpu"] for row in self.journal.rows}

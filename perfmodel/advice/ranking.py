@@ -1,0 +1,148 @@
+"""Scores every candidate kernel of a problem and sorts them. One problem needs no pandas."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from perfmodel import backends
+from perfmodel.core.errors import PerfmodelError, unknown
+from perfmodel.core.kernel import Kernel
+from perfmodel.core.problem import DTYPE_BYTES, Problem
+from perfmodel.models import routing
+from perfmodel.models.fitted import Fitted
+from perfmodel.models.prediction import sustained_load
+from perfmodel.models.routing import Route
+from perfmodel.physics.gemms import Array, Kernels, Problems, take
+
+OBJECTIVES = ("runtime", "energy", "edp")
+
+
+@dataclass(frozen=True)
+class Goal:
+    objective: str = "runtime"
+    sustained: bool = False  # Rank runtime by back-to-back launches, not by short bursts.
+
+    def __post_init__(self) -> None:
+        if self.objective not in OBJECTIVES:
+            raise unknown("objective", self.objective, OBJECTIVES)
+
+    @property
+    def needs_power(self) -> bool:
+        return self.sustained or self.objective != "runtime"
+
+    def cost(self, sustained_us: Array, power_w: Array) -> Array:
+        """Of a goal that needs power: microseconds, joules, or joule-seconds."""
+        if self.objective == "runtime":
+            return sustained_us
+        energy_j = power_w * sustained_us * 1e-6
+        return energy_j if self.objective == "energy" else energy_j * sustained_us * 1e-6
+
+
+@dataclass(frozen=True)
+class _Group:
+    """The candidates that one part answers, as arrays."""
+
+    first: Route
+    k: Kernels
+    alignment: np.ndarray
+    seen: np.ndarray
+
+
+class Candidates:
+    """The kernels to choose from for one dtype and layout: a user's, or all that were measured."""
+
+    def __init__(
+        self,
+        fitted: Fitted,
+        dtype: str,
+        layout: str,
+        backend: str | None = None,
+        kernels: list[Kernel] | None = None,
+    ) -> None:
+        self.fitted, self.dtype, self.layout = fitted, dtype, layout
+        self.left_out: list[str] = []
+        name = backends.get(backend).name if backend else None
+        routes = self._given(kernels, name) if kernels else self._measured(name)
+        by_part: dict[int, list[Route]] = {}
+        for route in {route.kernel: route for route in routes}.values():
+            by_part.setdefault(id(route.part), []).append(route)
+        self.routes = [route for group in by_part.values() for route in group]
+        self._groups = [
+            _Group(
+                group[0],
+                Kernels.of([route.kernel for route in group]),
+                np.array([route.alignment_bytes(DTYPE_BYTES[dtype][0]) for route in group]),
+                np.array([route.seen for route in group], dtype=float),
+            )
+            for group in by_part.values()
+        ]
+
+    def _measured(self, backend: str | None) -> list[Route]:
+        fitted, dtype, layout = self.fitted, self.dtype, self.layout
+        fitted.gpu.peak_flops(dtype)
+        routes = routing.measured_routes(fitted, dtype, layout)
+        routes = [route for route in routes if backend in (None, route.kernel.backend)]
+        if not routes:
+            name = backend or fitted.gpu.library
+            if name != "triton":  # Says so if the backend cannot run here at all.
+                backends.resolve(backends.get(name).pool()[0], dtype, fitted.gpu)
+            raise routing.no_model(fitted, f"{name} in {dtype} {layout}", name, dtype, layout)
+        return routes
+
+    def _given(self, kernels: list[Kernel], backend: str | None) -> list[Route]:
+        routes = []
+        for kernel in kernels:
+            if backend and kernel.backend not in ("", backend):
+                continue
+            named = replace(kernel, backend=backend) if backend else kernel
+            try:
+                routes.append(routing.find_route(self.fitted, named, self.dtype, self.layout))
+            except PerfmodelError as error:
+                self.left_out.append(str(error))
+        if not routes:
+            reason = self.left_out[0] if self.left_out else f"none is for {backend}"
+            raise PerfmodelError(f"no candidate can be advised: {reason}")
+        return routes
+
+    def problem_costs(self, problem: Problem, goal: Goal) -> np.ndarray:
+        """A cost for each route, which is infinite if it is unusable."""
+        m, n, k, batch = float(problem.m), float(problem.n), float(problem.k), float(problem.batch)
+        p = Problems.of(m, n, k, batch, self.dtype, self.layout, self.fitted.gpu)
+        return np.concatenate([self._costs(p, group, slice(None), goal) for group in self._groups])
+
+    def costs(self, m: Array, n: Array, k: Array, batch: Array, goal: Goal) -> np.ndarray:
+        """`problem_costs` for arrays of sizes, a row for each."""
+        p = Problems.of(m, n, k, batch, self.dtype, self.layout, self.fitted.gpu)
+        blocks = []
+        for group in self._groups:
+            rows, columns = np.divmod(np.arange(len(m) * len(group.seen)), len(group.seen))
+            blocks.append(self._costs(take(p, rows), group, columns, goal).reshape(len(m), -1))
+        return np.hstack(blocks)
+
+    def _costs(self, p: Problems, group: _Group, which: slice | np.ndarray, goal: Goal) -> Array:
+        part, coverage, gpu = group.first.part, group.first.coverage, self.fitted.gpu
+        usable = routing.answerable(p, group.alignment[which], coverage, self.fitted)
+        e = part.estimate(p, group.k if isinstance(which, slice) else take(group.k, which), gpu)
+        trust = part.trust(p) * group.seen[which]
+        cost = part.runtime_us(p, e, gpu, trust)
+        if goal.needs_power:
+            load = sustained_load(part, coverage, p, e, cost, gpu, trust)
+            cost = np.inf if load is None else np.nan_to_num(goal.cost(*load), nan=np.inf)
+        return np.where(usable, cost, np.inf)
+
+    def refusal(self, problem: Problem) -> PerfmodelError:
+        """Why no candidate is usable."""
+        usable = np.flatnonzero(np.isfinite(self.problem_costs(problem, Goal())))
+        if not len(usable):
+            return routing.refusal(self.routes[-1], problem, self.fitted)
+        backend = self.routes[usable[-1]].kernel.backend
+        case = "batches" if problem.batch > 1 else ""
+        what = f"{backend}'s power on {problem}"
+        return routing.no_model(self.fitted, what, backend, self.dtype, self.layout, case, "energy")
+
+
+def best(costs: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For rows of costs: the problem, the rank from 1 and the candidate of each usable pick."""
+    order = np.argsort(costs, axis=1, kind="stable")[:, :top]
+    problems, places = np.nonzero(np.isfinite(np.take_along_axis(costs, order, axis=1)))
+    return problems, places + 1, order[problems, places]

@@ -1,0 +1,85 @@
+"""Predictions as people read them."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from perfmodel.advice.ranking import Goal
+from perfmodel.core import schema
+from perfmodel.core.kernel import KERNEL_COLUMNS
+from perfmodel.io.text import number
+from perfmodel.models import prediction
+from perfmodel.models.part import MEASURED, ROOFLINE, TRANSFERRED
+
+LIBRARY_NAMES = {"cublas": "cuBLAS", "rocblas": "rocBLAS", "hipblaslt": "hipBLASLt"}
+_CAVEATS = {
+    MEASURED: "* Outside the training range: it leans on the physics, and is less certain.",
+    TRANSFERRED: "* Transferred from another card's model, with no measurements of this one.",
+    ROOFLINE: "* A roofline estimate from the card's description: it has no measurements.",
+}
+_Z90 = 1.645  # A 90% interval reaches this many standard deviations to each side.
+
+
+def kernel_names(table: pd.DataFrame) -> list[str]:
+    kernels, index = schema.kernels(table)
+    names = [str(kernel) for kernel in kernels]
+    return [names[i] for i in index]
+
+
+def readable(table: pd.DataFrame, with_problem: bool = True) -> pd.DataFrame:
+    """Predicted or advised rows with short headers. Columns that are wholly empty are left out."""
+    ours = (*KERNEL_COLUMNS, *prediction.COLUMNS, *schema.PROBLEM_COLUMNS)
+    others = [name for name in table if name not in (*ours, "rank", "library_runtime_us", "speedup")]
+    out = table[[*schema.PROBLEM_COLUMNS, *others] if with_problem else []].copy()
+    if with_problem and (table["batch"] == 1).all():
+        out = out.drop(columns="batch")
+    bounds = zip(table["pred_runtime_lo_us"], table["pred_runtime_hi_us"], strict=True)
+    marks = table["in_range"].map({True: "", False: "*"})
+    columns: dict[str, Any] = {
+        "rank": table.get("rank"),
+        "kernel": kernel_names(table),
+        "time (us)": table["pred_runtime_us"].map(number) + marks,
+        "90% interval": [None if math.isnan(lo) else f"{number(lo)} - {number(hi)}" for lo, hi in bounds],
+        "TFLOP/s": table["pred_tflops"],
+        "bound": table["bound"],
+        "vs library": table["speedup"].map("{:.2f}x".format, "ignore") if "speedup" in table else None,
+        "sustained (us)": table["pred_sustained_us"],
+        "power (W)": table["pred_power_w"],
+        "energy (mJ)": table["pred_energy_j"] * 1e3,
+    }
+    return out.assign(**columns).dropna(axis=1, how="all")
+
+
+def caveats(table: pd.DataFrame) -> list[str]:
+    return [_CAVEATS[basis] for basis in table.loc[~table["in_range"], "basis"].dropna().unique()]
+
+
+def verdict(table: pd.DataFrame, library: pd.DataFrame | None, goal: Goal) -> str:
+    """One problem's first pick against the library's default."""
+    if library is None:
+        return f"The best choice is {kernel_names(table)[0]}."
+    first, default = table.iloc[0], library.iloc[0]
+    name = f"{LIBRARY_NAMES[default['backend']]}'s default"
+    time = f"{number(default['pred_runtime_us'])} us"
+    if schema.kernels(table.iloc[:1])[0][0].is_library_default:
+        only = len(table) == 1
+        return f"{name} takes {time}." if only else f"{name} is the best choice, at {time}."
+    costs = [
+        goal.cost(row["pred_sustained_us"], row["pred_power_w"])
+        if goal.needs_power
+        else row["pred_runtime_us"]
+        for row in (first, default)
+    ]
+    if math.isnan(costs[1]):
+        return f"{name} takes {time}; its power is not modelled."
+    what = {"runtime": "time", "energy": "energy", "edp": "energy x time"}[goal.objective]
+    change = f"{abs(costs[0] / costs[1] - 1):.1%}"
+    if costs[0] >= costs[1]:
+        return f"{name} is the best choice, at {time}: rank 1 takes {change} more {what}."
+    spreads = [math.log(r["pred_runtime_hi_us"] / r["pred_runtime_lo_us"]) for r in (first, default)]
+    doubt = math.hypot(*spreads) / (2 * _Z90)
+    gain = f"Rank 1 takes {change} less {what} than {name} ({time})"
+    if math.log(costs[1] / costs[0]) > doubt:
+        return f"{gain}."
+    return f"{gain}, which is within the model's doubt: keep the default unless you measure a gain."

@@ -1,0 +1,1 @@
+"""Training and scoring whole models, beside baselines."""

@@ -1,0 +1,60 @@
+"""The simple methods that a model must beat."""
+
+import numpy as np
+import pandas as pd
+
+from perfmodel.models.samples import Samples
+from perfmodel.models.validation import FOLDS
+from perfmodel.physics.roofline import roofline_us
+
+
+def baselines(samples: Samples, model_us: np.ndarray) -> dict[str, pd.DataFrame]:
+    """Predictions for every row. Those that learn are cross-validated on the same rows."""
+    methods = {
+        "plain roofline": pd.DataFrame(
+            {"runtime_us": roofline_us(samples.p, samples.gpu), "rank_by": np.nan}
+        )
+    }
+    folds = samples.folds(FOLDS)
+    if len(set(folds)) > 1:
+        methods["forest on raw sizes"] = raw_forest(samples, folds)
+        if len(samples.kernels) > 1:
+            methods["best single configuration"] = best_single(samples, folds)
+    if samples.has_power.any():
+        limit_w = np.where(samples.has_power, samples.gpu.power_limit_w, np.nan)
+        methods["power limit x time"] = pd.DataFrame(
+            {"power_w": limit_w, "energy_j": limit_w * model_us * 1e-6}
+        )
+    return methods
+
+
+def best_single(samples: Samples, folds: np.ndarray) -> pd.DataFrame:
+    """Ranks the kernels once, by their mean share of the best speed on the other folds."""
+    frame = samples.frame
+    best_us = frame.groupby(samples.problem_ids)["runtime_us"].transform("min")
+    loss = np.log(frame["runtime_us"] / best_us)
+    order = np.empty(len(samples))
+    for fold in np.unique(folds):
+        means = loss[folds != fold].groupby(frame["kernel"]).mean()
+        order[folds == fold] = frame["kernel"][folds == fold].map(means).fillna(np.inf)
+    return pd.DataFrame({"rank_by": order})
+
+
+def raw_forest(samples: Samples, folds: np.ndarray) -> pd.DataFrame:
+    """One multi-output forest (100 trees, depth 6) from sizes and tile, with no physics."""
+    from sklearn.ensemble import RandomForestRegressor
+
+    p, k = samples.p, samples.k
+    x = np.column_stack([p.m, p.n, p.k, p.batch, p.a_row_major, p.b_row_major, *k])
+    out = pd.DataFrame(np.nan, index=samples.frame.index, columns=["runtime_us", "power_w", "energy_j"])
+    tflops = p.flop / samples.runtime_us / 1e6
+    everything = np.ones(len(samples), dtype=bool)
+    for known, names in (samples.has_power, list(out.columns)), (everything, ["runtime_us"]):
+        y = np.log(np.column_stack([samples.frame[names], tflops]))
+        for fold in np.unique(folds[known]):
+            train, test = known & (folds != fold), known & (folds == fold)
+            if train.any():
+                draws = min(int(train.sum()), 10_000)
+                forest = RandomForestRegressor(max_depth=6, max_samples=draws, n_jobs=-1, random_state=0)
+                out.loc[test, names] = np.exp(forest.fit(x[train], y[train]).predict(x[test])[:, :-1])
+    return out

@@ -1,0 +1,84 @@
+"""Relative errors, and the share of the best kernel's speed that a ranking reaches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from perfmodel.models.coverage import is_aligned
+from perfmodel.models.samples import Samples
+
+MIN_KERNELS_TO_RANK = 2
+
+
+def relative_error(predicted: Any, measured: Any) -> np.ndarray:
+    errors = np.abs(np.asarray(predicted, dtype=float) / np.asarray(measured, dtype=float) - 1)
+    return errors[~np.isnan(errors)]
+
+
+def geometric_mean(values: Any) -> float:
+    return float(np.exp(np.log(values).mean()))
+
+
+def pick_shares(problem: Any, measured: Any, score: Any, picks: int) -> pd.Series:
+    """For each problem, the best measured value over the best of the `picks` lowest scores."""
+    table = pd.DataFrame({"problem": problem, "measured": measured, "score": score})
+    ranked = table.sort_values("score", kind="stable").groupby("problem")
+    picked = ranked.head(picks).groupby("problem")["measured"].min()
+    return ranked["measured"].min() / picked
+
+
+def scopes(samples: Samples) -> Iterator[tuple[dict[str, str], np.ndarray]]:
+    """The groups of rows that are scored separately. `sizes` sets apart the harder cases."""
+    frame = samples.frame
+    sizes = np.where(frame["batch"] > 1, "batched", "plain").astype(object)
+    if samples.key[:2] == ("cublas", "library") and samples.key[2] != "fp32":
+        sizes[~is_aligned(samples.p)] = "unaligned"
+    groups = frame.assign(sizes=sizes).groupby(["dtype", "layout", "sizes"]).indices
+    for (dtype, layout, case), rows in sorted(groups.items(), key=lambda item: -len(item[1])):
+        labels = {"backend": samples.key[0], "family": samples.key[1], "dtype": dtype}
+        yield {**labels, "layout": layout, "sizes": case}, rows
+
+
+def score(samples: Samples, predicted: pd.DataFrame) -> list[dict[str, Any]]:
+    """A row for each scope. `predicted` may lack columns, and is NaN for rows that it skips.
+
+    A `rank_by` column ranks in place of `runtime_us`.
+    """
+    measured = samples.frame.assign(problem=samples.problem_ids)
+    answered = predicted.notna().any(axis=1).to_numpy()
+    return [
+        labels | _score(measured.iloc[kept], predicted.iloc[kept])
+        for labels, rows in scopes(samples)
+        if len(kept := rows[answered[rows]])
+    ]
+
+
+def _score(measured: pd.DataFrame, predicted: pd.DataFrame) -> dict[str, Any]:
+    row: dict[str, Any] = {"shapes": measured["problem"].nunique(), "rows": len(measured)}
+    if "runtime_us" in predicted:
+        errors = relative_error(predicted["runtime_us"], measured["runtime_us"])
+        row |= {"mean_error": errors.mean(), "median_error": np.median(errors)}
+    if "lo_us" in predicted and predicted["lo_us"].notna().any():
+        row["in_interval"] = measured["runtime_us"].between(predicted["lo_us"], predicted["hi_us"]).mean()
+    for name in ("power_w", "energy_j"):
+        if name in predicted and len(errors := relative_error(predicted[name], measured[name])):
+            row |= {"power_rows": len(errors), f"{name.split('_')[0]}_error": errors.mean()}
+
+    order = predicted.get("rank_by", predicted.get("runtime_us"))
+    if order is not None and order.notna().any():
+        # A kernel that was measured twice is still one candidate.
+        pairs = measured.assign(score=order).groupby(["problem", "kernel"], as_index=False)
+        table = pairs[["runtime_us", "score"]].mean()
+        table = table[table.groupby("problem")["kernel"].transform("size") >= MIN_KERNELS_TO_RANK]
+        if len(table):
+            columns = table["problem"], table["runtime_us"], table["score"]
+            first = pick_shares(*columns, picks=1)
+            row |= {
+                "first_pick": geometric_mean(first),
+                "first_pick_p10": first.quantile(0.1),
+                "first_pick_worst": first.min(),
+                "best_of_five": geometric_mean(pick_shares(*columns, picks=5)),
+            }
+    return {name: v if isinstance(v, int) else round(float(v), 5) for name, v in row.items()}

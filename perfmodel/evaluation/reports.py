@@ -1,0 +1,140 @@
+"""Accuracy tables: a row for each scope and method."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from perfmodel.advice.tables import kernel_table
+from perfmodel.core import schema
+from perfmodel.core.errors import PerfmodelError
+from perfmodel.evaluation import metrics
+from perfmodel.evaluation.baselines import baselines
+from perfmodel.evaluation.training import MIN_SHAPES, Dataset, validate
+from perfmodel.io.text import percent
+from perfmodel.models import prediction
+from perfmodel.models.fitted import Fitted
+from perfmodel.models.samples import Samples
+from perfmodel.models.validation import Recipe
+from perfmodel.physics.roofline import roofline_us
+from perfmodel.progress import Progress
+
+SCOPE_COLUMNS = ["gpu", "backend", "family", "dtype", "layout", "sizes"]
+_HEADERS = {
+    "mean_error": "mean error",
+    "median_error": "median",
+    "in_interval": "in 90% interval",
+    "first_pick": "first pick",
+    "first_pick_p10": "10th pct",
+    "first_pick_worst": "worst",
+    "best_of_five": "best of 5",
+    "power_error": "power error",
+    "energy_error": "energy error",
+}
+_PREDICTED = {
+    "pred_runtime_us": "runtime_us",
+    "pred_runtime_lo_us": "lo_us",
+    "pred_runtime_hi_us": "hi_us",
+    "pred_power_w": "power_w",
+    "pred_energy_j": "energy_j",
+}
+
+
+def cross_validated(
+    dataset: Dataset, learner: str, base: Fitted | None, progress: Progress
+) -> pd.DataFrame:
+    rows: list[dict[str, Any]] = []
+    notes: list[str] = []
+    for samples, recipe, validation in validate(dataset, learner, base, progress, notes):
+        methods = {"model": validation.predicted, "physics alone": validation.physics}
+        if samples.shape_count >= 2 * MIN_SHAPES:
+            methods["model, largest tenth unseen"] = _largest_tenth(samples, recipe)
+        rows += _rows(samples, methods, held_out=",".join(samples.held_out_columns))
+    return _table(rows, [f"Left out: {note}" for note in notes])
+
+
+def _largest_tenth(samples: Samples, recipe: Recipe) -> pd.DataFrame:
+    """Trained without the tenth of the shapes with the most FLOP, and asked about those."""
+    flop = samples.p.flop
+    large = flop >= np.quantile(pd.Series(flop).groupby(samples.problem_ids).first(), 0.9)
+    runtime_us = np.full(len(samples), np.nan)
+    if not large.all():
+        part, test = recipe.runtime(samples[np.flatnonzero(~large)]), samples[np.flatnonzero(large)]
+        e = part.estimate(test.p, test.k, test.gpu)
+        runtime_us[large] = part.runtime_us(test.p, e, test.gpu, part.trust(test.p))
+    return pd.DataFrame({"runtime_us": runtime_us})
+
+
+def score_model(fitted: Fitted, dataset: Dataset) -> pd.DataFrame:
+    """A given model on given rows. Rows that it refuses are counted in the notes."""
+    rows: list[dict[str, Any]] = []
+    notes = []
+    for samples in dataset.parts:
+        kernels = kernel_table(samples.kernels).iloc[samples.column("kernel")]
+        frame = samples.frame[list(schema.PROBLEM_COLUMNS)].join(kernels.reset_index(drop=True))
+        reasons: dict[int, str] = {}
+        predicted = prediction.predict(fitted, frame, reasons)[list(_PREDICTED)]
+        if reasons:
+            notes.append(f"Left out {len(reasons):,} rows: {next(iter(reasons.values()))}")
+        physics_us = np.full(len(samples), np.nan)
+        for chunk in prediction.chunks(fitted, frame, {}):
+            time_us = chunk.part.estimate(chunk.p, chunk.k, fitted.gpu).time_us
+            physics_us[chunk.rows] = np.maximum(time_us, roofline_us(chunk.p, fitted.gpu))
+        if len(answered := np.flatnonzero(~np.isnan(physics_us))):
+            methods = {
+                "model": predicted.rename(columns=_PREDICTED),
+                "physics alone": pd.DataFrame({"runtime_us": physics_us}),
+            }
+            methods = {k: v.iloc[answered].reset_index(drop=True) for k, v in methods.items()}
+            rows += _rows(samples[answered], methods)
+    if not rows:
+        raise PerfmodelError(f"the model answers for none of the rows. {notes[0]}")
+    return _table(rows, notes)
+
+
+def _rows(samples: Samples, methods: dict[str, pd.DataFrame], **labels: str) -> list[dict[str, Any]]:
+    methods |= baselines(samples, methods["model"]["runtime_us"].to_numpy())
+    rows = [
+        {"gpu": samples.gpu.name, "method": method, **row, **labels}
+        for method, predicted in methods.items()
+        for row in metrics.score(samples, predicted)
+    ]
+    scopes = [[row[name] for name in SCOPE_COLUMNS] for row in rows]
+    return [rows[i] for i in sorted(range(len(rows)), key=lambda i: scopes.index(scopes[i]))]
+
+
+def _table(rows: list[dict[str, Any]], notes: list[str]) -> pd.DataFrame:
+    counts = ["shapes", "rows", "power_rows"]
+    columns = [*SCOPE_COLUMNS, "method", "held_out", *counts, *_HEADERS]
+    table = pd.DataFrame(rows).reindex(columns=columns).astype(dict.fromkeys(counts, "Int64"))
+    table.attrs["notes"] = notes
+    return table
+
+
+def stored_accuracy(fitted: Fitted) -> pd.DataFrame:
+    """The errors that training found, and a row with none for each part that was not measured."""
+    rows = []
+    for part in fitted.parts:
+        layouts: dict[str, list[str]] = {}
+        for coverage in part.coverage:
+            layouts.setdefault(coverage.dtype, []).append(coverage.layout)
+        unscored = [
+            {"backend": part.backend, "family": part.family, "dtype": d, "layout": "/".join(names)}
+            for d, names in layouts.items()
+        ]
+        labels = {"gpu": fitted.gpu.name, "method": part.basis}
+        rows += [labels | row for row in part.accuracy or unscored]
+    return _table(rows, fitted.notes).rename(columns={"method": "basis"})
+
+
+def readable(table: pd.DataFrame) -> pd.DataFrame:
+    labels = [c for c in ("backend", "dtype", "layout", "sizes", "method", "basis") if c in table]
+    if "basis" in table and (table["basis"] == "measured").all():
+        labels.remove("basis")
+    if (table.groupby("backend")["family"].nunique() > 1).any():
+        labels.insert(1, "family")
+    out = table[[*labels, "shapes"]].dropna(axis=1, how="all")
+    for name, header in _HEADERS.items():
+        if table[name].notna().any():
+            out[header] = table[name].map(percent)
+    return out

@@ -1,0 +1,221 @@
+"""The Python interface: load or train a model, then ask it."""
+
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from perfmodel import backends, resources
+from perfmodel.advice import tables
+from perfmodel.advice.explain import Explanation, explain
+from perfmodel.advice.ranking import Candidates, Goal
+from perfmodel.advice.result import Advice
+from perfmodel.core import schema
+from perfmodel.core.errors import PerfmodelError, unknown
+from perfmodel.core.gpu import Gpu, find_gpu, gpu_name, known_gpus
+from perfmodel.core.kernel import KERNEL_COLUMNS, Kernel
+from perfmodel.core.problem import MAX_SIZE, Problem, parse_size
+from perfmodel.evaluation import reports, training
+from perfmodel.evaluation.training import Data
+from perfmodel.io.tables import read_table
+from perfmodel.io.text import to_html, to_text
+from perfmodel.models import prediction, storage
+from perfmodel.models.fitted import Fitted, roofline_estimate
+from perfmodel.progress import show_progress
+
+KernelList = pd.DataFrame | str | Path | Sequence[Kernel | dict[str, Any]]
+
+
+class Model:
+    """Predictions for one GPU. Bad input raises `PerfmodelError`."""
+
+    def __init__(self, fitted: Fitted) -> None:
+        self.fitted = fitted
+        self._pools: dict[tuple[str, str, str | None], Candidates] = {}
+
+    @property
+    def gpu(self) -> Gpu:
+        return self.fitted.gpu
+
+    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """The same rows, in order, with the predicted columns."""
+        return prediction.predict(self.fitted, schema.normalize(frame))
+
+    def advise(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        *,
+        batch: int = 1,
+        dtype: str | None = None,
+        layout: str = "tn",
+        top: int = 5,
+        objective: str = "runtime",
+        sustained: bool = False,
+        backend: str | None = None,
+        candidates: KernelList | None = None,
+    ) -> Advice:
+        """The best kernels for one problem, by `runtime`, `energy` or `edp`.
+
+        `dtype` is bf16 unless the backend has only another. `sustained` ranks runtime under
+        back-to-back launches. `candidates` replaces the kernels that the model was trained on.
+        """
+        problem = Problem.parse(m, n, k, batch, dtype or default_dtype(backend), layout)
+        goal, top = Goal(objective, sustained), parse_size("top", top)
+        pool = self._pool(problem.dtype, problem.layout, backend, _kernel_list(candidates))
+        costs = pool.problem_costs(problem, goal)
+        chosen = costs.argsort(kind="stable")[:top]
+        chosen = chosen[np.isfinite(costs[chosen])]
+        if not len(chosen):
+            raise pool.refusal(problem)
+        return Advice(problem, pool, goal, chosen, costs[chosen])
+
+    def advise_table(
+        self,
+        frame: pd.DataFrame,
+        *,
+        top: int = 5,
+        objective: str = "runtime",
+        sustained: bool = False,
+        backend: str | None = None,
+        candidates: KernelList | None = None,
+    ) -> pd.DataFrame:
+        """`advise` for each row, as one table. `attrs["left_out"]` explains unusable candidates."""
+        kernels, left_out = _kernel_list(candidates), []
+
+        def pool(dtype: str, layout: str) -> Candidates:
+            found = self._pool(dtype, layout, backend, kernels)
+            left_out.extend(found.left_out)
+            return found
+
+        problems = schema.normalize(frame, dtype=default_dtype(backend))
+        goal, top = Goal(objective, sustained), parse_size("top", top)
+        table = tables.advise_table(self.fitted, problems, pool, goal, top).reset_index(drop=True)
+        table.attrs = {"left_out": left_out}
+        return table
+
+    def pareto(self, m: int, n: int, k: int, **options: Any) -> pd.DataFrame:
+        """The kernels that no other beats in both sustained time and energy. Options as `advise`."""
+        everything = self.advise(m, n, k, **{**options, "top": MAX_SIZE, "objective": "energy"})
+        return tables.pareto_front(everything.to_frame())
+
+    def explain(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        *,
+        batch: int = 1,
+        dtype: str | None = None,
+        layout: str = "tn",
+        **kernel: Any,
+    ) -> Explanation:
+        """Why a kernel takes its time. Give kernel columns as keywords, or get the best tiled one."""
+        for name in kernel.keys() - set(KERNEL_COLUMNS):
+            raise unknown("kernel setting", name, KERNEL_COLUMNS)
+        (given,) = _kernel_list([{"backend": None, **kernel}]) or ()
+        problem = Problem.parse(m, n, k, batch, dtype or default_dtype(given.backend), layout)
+        return explain(self.fitted, problem, given)
+
+    def save(self, path: str | Path) -> None:
+        """Writes one file. It replaces an earlier model there, and nothing else."""
+        storage.check_target(Path(path))
+        storage.save(self.fitted, Path(path))
+
+    def accuracy(self) -> pd.DataFrame:
+        """What the model covers, and its errors on held-out shapes."""
+        return reports.stored_accuracy(self.fitted)
+
+    def _pool(
+        self, dtype: str, layout: str, backend: str | None, kernels: list[Kernel] | None
+    ) -> Candidates:
+        if kernels is not None:
+            return Candidates(self.fitted, dtype, layout, backend, kernels)
+        key = dtype, layout, backend
+        if key not in self._pools:
+            self._pools[key] = Candidates(self.fitted, *key)
+        return self._pools[key]
+
+    def __repr__(self) -> str:
+        table = to_text(reports.readable(self.accuracy()))
+        return "\n".join([self.gpu.title, "", table, *self._footnotes()])
+
+    def _repr_html_(self) -> str:
+        table = to_html(reports.readable(self.accuracy()))
+        notes = "".join(f"<p>{escape(line)}</p>" for line in self._footnotes())
+        return f"<p><b>{escape(self.gpu.title)}</b></p>{table}{notes}"
+
+    def _footnotes(self) -> list[str]:
+        return [*self.fitted.notes, *(f"Data: {credit}" for credit in self.fitted.credits)]
+
+
+def default_dtype(backend: str | None) -> str:
+    return backends.get(backend).default_dtype if backend else "bf16"
+
+
+def _kernel_list(candidates: KernelList | None) -> list[Kernel] | None:
+    if candidates is None:
+        return None
+    if isinstance(candidates, str | Path):
+        table = read_table(candidates)
+    elif isinstance(candidates, pd.DataFrame):
+        table = candidates
+    else:
+        table = pd.DataFrame([c.to_row() if isinstance(c, Kernel) else c for c in candidates])
+    table = schema.normalize(table, sizes=False)
+    if not len(table) or not any(name in table for name in ("backend", "tile_m", "solution")):
+        raise PerfmodelError(
+            f"{table.attrs.get('source', 'candidates')}: needs rows with kernel columns, "
+            "such as backend, tile_m, tile_n and tile_k"
+        )
+    return schema.kernels(table)[0]
+
+
+def load(source: str | Path) -> Model:
+    """A shipped model by its GPU's name, a model file, or a roofline estimate for a description."""
+    path = Path(source)
+    is_listed = isinstance(source, str) and gpu_name(source) in known_gpus() and "/" not in source
+    looks_like_file = isinstance(source, Path) or path.exists() or path.suffix or "/" in source
+    if looks_like_file and not is_listed and path.suffix.lower() != ".toml":
+        return Model(storage.load(path))
+    gpu = find_gpu(source)
+    shipped = resources.MODELS / f"{gpu.name}.model"
+    return Model(storage.load(shipped) if is_listed and shipped.exists() else roofline_estimate(gpu))
+
+
+def train(
+    data: Data | Sequence[Data] = (),
+    *,
+    gpu: str | Path | None = None,
+    learner: str = "boosted",
+    base: Model | str | Path | None = None,
+) -> Model:
+    """Fits a model on tables, files or folders of measurements, optionally starting from `base`."""
+    dataset = training.read_data(data, gpu)
+    with show_progress() as progress:
+        return Model(training.fit(dataset, learner, _fitted(base), progress))
+
+
+def evaluate(
+    data: Data | Sequence[Data],
+    *,
+    model: Model | str | Path | None = None,
+    gpu: str | Path | None = None,
+    learner: str = "boosted",
+    base: Model | str | Path | None = None,
+) -> pd.DataFrame:
+    """Errors beside the baselines: of `model` on these rows, or else cross-validated by shape."""
+    given = _fitted(model)
+    dataset = training.read_data(data, given.gpu if given else gpu)
+    with show_progress() as progress:
+        if given:
+            return reports.score_model(given, dataset)
+        return reports.cross_validated(dataset, learner, _fitted(base), progress)
+
+
+def _fitted(model: Model | str | Path | None) -> Fitted | None:
+    return None if model is None else (model if isinstance(model, Model) else load(model)).fitted

@@ -1,0 +1,34 @@
+"""A whole fitted model, as data: a GPU and its parts."""
+
+from dataclasses import dataclass, field
+
+from perfmodel.core.gpu import Gpu
+from perfmodel.core.kernel import Kernel
+from perfmodel.core.problem import LAYOUTS, MAX_SIZE
+from perfmodel.models.coverage import Coverage, Range
+from perfmodel.models.part import ROOFLINE, Part, precision
+from perfmodel.physics import FAMILIES
+
+
+@dataclass(frozen=True)
+class Fitted:
+    gpu: Gpu
+    parts: list[Part]
+    learner: str = ""
+    credits: list[str] = field(default_factory=list)  # Of other people's measurements.
+    notes: list[str] = field(default_factory=list)
+
+
+def roofline_estimate(gpu: Gpu) -> Fitted:
+    """For a card with no measurements: the library's physics, with typical efficiencies."""
+    anything = Range([1.0] * 6, [float(MAX_SIZE) ** 4] * 6)
+    coverage: dict[str, list[Coverage]] = {}
+    for dtype in gpu.peak_tflops:
+        coverage.setdefault(precision(dtype), []).extend(
+            Coverage(dtype, layout, [Kernel(gpu.library)], [False], anything) for layout in LAYOUTS
+        )
+    constants = FAMILIES["library"].guesses
+    return Fitted(
+        gpu,
+        [Part(gpu.library, "library", name, ROOFLINE, constants, c) for name, c in coverage.items()],
+    )

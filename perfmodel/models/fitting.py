@@ -1,0 +1,135 @@
+"""Fitting one part: the physics' constants, the trees, the power model and the interval."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from perfmodel.models.coverage import Range
+from perfmodel.models.learners import Learner, coarse_forest
+from perfmodel.models.part import MEASURED, Interval, Part, PowerModel, power_features
+from perfmodel.models.samples import Samples
+from perfmodel.models.trees import Trees, matrix
+from perfmodel.physics import FAMILIES, power
+from perfmodel.physics.gemms import Constant, Constants, Estimate
+
+MIN_POWER_ROWS = 20
+INTERVAL_QUANTILES = (0.05, 0.95)
+_MAX_PHYSICS_ROWS = 8000  # A few dozen constants gain nothing from more.
+_ERROR_SCALE = 0.05  # Larger errors count linearly, so that outliers do not drag the fit.
+_MIN_TREE_SHAPES = 15
+_MIN_GAIN = 0.97
+
+
+def fit_constants(
+    specs: Mapping[str, Constant],
+    residuals: Callable[[Constants], np.ndarray],
+    prior: Constants | None = None,
+    stiffness: float = 0.02,
+) -> dict[str, float]:
+    """Least squares on logarithms. What the rows leave open stays near the prior or first guess."""
+    from scipy.optimize import least_squares
+
+    guess, low, high = np.log(np.array(list(specs.values()))).T
+    start = guess if prior is None else np.log([prior[name] for name in specs])
+    start = np.clip(start, low + 1e-6, high - 1e-6)
+
+    def named(x: np.ndarray) -> dict[str, float]:
+        return dict(zip(specs, np.exp(x).tolist(), strict=True))
+
+    def penalised(x: np.ndarray) -> np.ndarray:
+        errors = residuals(named(x)) / _ERROR_SCALE
+        softened = errors * np.sqrt(2 / (1 + np.sqrt(1 + errors**2)))
+        return np.concatenate([softened * _ERROR_SCALE, stiffness * (x - start)])
+
+    return named(least_squares(penalised, start, bounds=(low, high), ftol=1e-4, max_nfev=50).x)
+
+
+def _thinned(samples: Samples) -> Samples:
+    return samples[np.random.default_rng(0).permutation(len(samples))[:_MAX_PHYSICS_ROWS]]
+
+
+def fit_runtime(samples: Samples, learner: Learner, base: Part | None, same_arch: bool) -> Part:
+    """A `base` lends its constants as a prior and, on the same architecture, its trees."""
+    family, few = FAMILIES[samples.key[1]], _thinned(samples)
+    inherited = base.trees if base and same_arch else None
+
+    def residuals(constants: Constants) -> np.ndarray:
+        time_us = family.estimate(few.p, few.k, samples.gpu, constants).time_us
+        return np.log(time_us / few.runtime_us) + offset
+
+    offset = 0.0 if base is None or inherited is None else _correction(inherited, base, few)
+    # One shape's rows err together, so the prior is weighed against shapes, not rows.
+    stiffness = (0.15 if inherited else 0.03) * (len(few) / few.shape_count) ** 0.5
+    constants = fit_constants(family.constants, residuals, base and base.constants, stiffness)
+    part = Part(*samples.key, MEASURED, constants, [], Range.of(samples.p), inherited)
+    if base and base.range and inherited:
+        part = replace(part, range=base.range.joined(Range.of(samples.p)))
+    if samples.shape_count < _MIN_TREE_SHAPES:
+        return part
+
+    e = part.estimate(samples.p, samples.k, samples.gpu)
+    names = list(inherited.names if inherited else e.features)
+    x = matrix(e.features, names, (len(samples),))
+    y = np.log(samples.runtime_us / e.time_us) - (inherited.predict(x) if inherited else 0)
+    # Advice depends on telling the fastest kernels apart, so they count up to three times.
+    best_us = samples.frame.groupby(samples.problem_ids)["runtime_us"].transform("min").to_numpy()
+    weight = 1 + 2 * (best_us / samples.runtime_us) ** 4
+    trees = learner(x, y, names, weight / weight.mean())
+    return replace(part, trees=inherited + trees if inherited else trees)
+
+
+def _correction(trees: Trees, part: Part, samples: Samples) -> np.ndarray:
+    e = part.estimate(samples.p, samples.k, samples.gpu)
+    return part.trust(samples.p) * trees.evaluate(e.features, (len(samples),))
+
+
+def fit_power(
+    part: Part, samples: Samples, learner: Learner | None, base: PowerModel | None
+) -> PowerModel:
+    """Fits on rows with power, from their measured runtimes. `learner` adds the corrections."""
+    few = _thinned(samples)
+    e = part.estimate(few.p, few.k, few.gpu)
+
+    def errors(load: power.Load, rows: Samples) -> tuple[np.ndarray, np.ndarray]:
+        return (
+            np.log(rows.column("power_w") / load.power_w),
+            np.log(rows.column("sustained_us") / load.sustained_us),
+        )
+
+    def residuals(constants: Constants) -> np.ndarray:
+        load = power.load(few.p, e, few.runtime_us, few.gpu, constants)
+        return np.concatenate(errors(load, few))
+
+    model = PowerModel(fit_constants(power.CONSTANTS, residuals, base and base.constants), [])
+    if learner is None:
+        return model
+    e = part.estimate(samples.p, samples.k, samples.gpu)
+    load = power.load(samples.p, e, samples.runtime_us, samples.gpu, model.constants)
+    features = power_features(e, load, samples.runtime_us)
+    names, weight = list(features), np.ones(len(samples))
+    x = matrix(features, names, weight.shape)
+    power_trees, time_trees = (learner(x, y, names, weight) for y in errors(load, samples))
+    return replace(model, power_trees=power_trees, time_trees=time_trees)
+
+
+def gains(with_trees: np.ndarray, without: np.ndarray, measured: np.ndarray) -> bool:
+    """Whether a learned correction lowered the held-out error by enough to be kept."""
+    errors = [np.nanmean(np.abs(predicted / measured - 1)) for predicted in (with_trees, without)]
+    return bool(errors[0] < _MIN_GAIN * errors[1])
+
+
+def fit_interval(
+    e: Estimate, errors: np.ndarray, physics_errors: np.ndarray, shapes: np.ndarray, rows: np.ndarray
+) -> Interval:
+    """From the held-out log errors of `rows`. `shapes` numbers each row's shape."""
+    names = list(e.features)
+    x = matrix(e.features, names, errors.shape)[rows]
+    errors, shapes = errors[rows], shapes[rows]
+    # A regime needs many shapes, or its scale would only repeat their luck.
+    min_leaf = round(max(40, min(len(rows), 8000) * 25 / len(np.unique(shapes))))
+    size = np.abs(errors) + 1e-3
+    scale = coarse_forest(x, np.minimum(size, np.quantile(size, 0.98)), names, min_leaf)
+    low, high = np.quantile(errors / scale.predict(x), INTERVAL_QUANTILES).tolist()
+    physics_low, physics_high = np.quantile(physics_errors[rows], INTERVAL_QUANTILES).tolist()
+    return Interval(scale, low, high, physics_low, physics_high)

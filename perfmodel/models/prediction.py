@@ -1,0 +1,140 @@
+"""Predictions for a table of problems and kernels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from perfmodel.core import schema
+from perfmodel.core.errors import PerfmodelError
+from perfmodel.core.gpu import Gpu
+from perfmodel.core.problem import DTYPE_BYTES
+from perfmodel.models import routing
+from perfmodel.models.coverage import Coverage, find, is_aligned
+from perfmodel.models.fitted import Fitted
+from perfmodel.models.part import MEASURED, Part
+from perfmodel.models.routing import Route
+from perfmodel.physics.gemms import Array, Estimate, Kernels, Problems, take
+from perfmodel.physics.roofline import roofline_us
+
+NUMBER_COLUMNS = (
+    *("pred_runtime_us", "pred_runtime_lo_us", "pred_runtime_hi_us", "pred_tflops"),
+    *("pred_sustained_us", "pred_power_w", "pred_energy_j", "pred_gflops_per_w"),
+)
+COLUMNS = (*NUMBER_COLUMNS, "bound", "in_range", "basis")
+CHUNK_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some rows of a table that one part answers."""
+
+    rows: np.ndarray  # Positions in the table.
+    part: Part
+    coverage: Coverage
+    p: Problems
+    k: Kernels
+    seen: np.ndarray  # Whether each row's kernel was measured.
+
+
+def refuse(
+    frame: pd.DataFrame, row: Any, error: PerfmodelError, reasons: dict[int, str] | None
+) -> None:
+    if reasons is None:
+        place = f"{schema.where(frame, row)}: " if frame.attrs.get("source") != "" else ""
+        raise PerfmodelError(f"{place}{error}") from None
+    reasons[int(row)] = str(error)
+
+
+def chunks(fitted: Fitted, frame: pd.DataFrame, reasons: dict[int, str] | None) -> Iterator[Chunk]:
+    """Splits a normalized table. A row with no answer is an error, or an entry in `reasons`."""
+    written, index = schema.kernels(frame)
+    sizes = frame[list(schema.SIZE_COLUMNS)].to_numpy(np.float64).T
+
+    for (dtype, layout), group in frame.groupby(["dtype", "layout"], sort=False).indices.items():
+        by_part: dict[int, dict[int, Route]] = {}
+        for i in np.unique(index[group]):
+            try:
+                route = routing.find_route(fitted, written[i], dtype, layout)
+                by_part.setdefault(id(route.part), {})[i] = route
+            except PerfmodelError as error:
+                for row in group[index[group] == i]:
+                    refuse(frame, row, error, reasons)
+        for numbered in by_part.values():
+            routes, numbers = list(numbered.values()), list(numbered)
+            part, coverage = routes[0].part, routes[0].coverage
+            kernels = Kernels.of([route.kernel for route in routes])
+            seen = np.array([route.seen for route in routes])
+            alignment = np.array([route.alignment_bytes(DTYPE_BYTES[dtype][0]) for route in routes])
+            mine = group[np.isin(index[group], numbers)]
+            for rows in np.split(mine, range(CHUNK_ROWS, len(mine), CHUNK_ROWS)):
+                which = np.searchsorted(numbers, index[rows])
+                m, n, k, batch = sizes[:, rows]
+                p = Problems.of(m, n, k, batch, dtype, layout, fitted.gpu)
+                good = routing.answerable(p, alignment[which], coverage, fitted)
+                for row, i in zip(rows[~good], which[~good], strict=True):
+                    (problem,) = schema.problems(frame.iloc[[row]])
+                    refuse(frame, row, routing.refusal(routes[i], problem, fitted), reasons)
+                if good.any():
+                    which = which[good]
+                    yield Chunk(
+                        rows[good], part, coverage, take(p, good), take(kernels, which), seen[which]
+                    )
+
+
+def predict(
+    fitted: Fitted, frame: pd.DataFrame, reasons: dict[int, str] | None = None
+) -> pd.DataFrame:
+    """A normalized table with the predicted columns added. What is unknown stays empty."""
+    out: dict[str, np.ndarray] = {name: np.full(len(frame), np.nan) for name in NUMBER_COLUMNS}
+    out["bound"] = np.full(len(frame), None, dtype=object)
+    out["in_range"] = np.zeros(len(frame), dtype=bool)
+    out["basis"] = np.full(len(frame), None, dtype=object)
+    for chunk in chunks(fitted, frame, reasons):
+        for name, values in _columns(chunk, fitted.gpu).items():
+            out[name][chunk.rows] = values
+    return frame.assign(**out)
+
+
+def _columns(chunk: Chunk, gpu: Gpu) -> dict[str, Any]:
+    part, p = chunk.part, chunk.p
+    e = part.estimate(p, chunk.k, gpu)
+    trust = part.trust(p) * chunk.seen
+    runtime_us = part.runtime_us(p, e, gpu, trust)
+    in_range = chunk.seen & (chunk.coverage.range.excess(p) == 1) & (part.basis == MEASURED)
+    columns = {
+        "pred_runtime_us": runtime_us,
+        "pred_tflops": p.flop / runtime_us / 1e6,
+        "bound": bottleneck(e),
+        "in_range": in_range,
+        "basis": part.basis,
+    }
+    if part.interval is not None:
+        low, high = part.interval.bounds(e, trust)
+        columns["pred_runtime_lo_us"] = np.maximum(runtime_us * np.exp(low), roofline_us(p, gpu))
+        columns["pred_runtime_hi_us"] = runtime_us * np.exp(high)
+    if (load := sustained_load(part, chunk.coverage, p, e, runtime_us, gpu, trust)) is not None:
+        sustained_us, power_w = load
+        columns["pred_sustained_us"], columns["pred_power_w"] = sustained_us, power_w
+        columns["pred_energy_j"] = energy_j = power_w * sustained_us * 1e-6
+        columns["pred_gflops_per_w"] = p.flop / energy_j / 1e9
+    return columns
+
+
+def bottleneck(e: Estimate) -> np.ndarray:
+    terms = np.broadcast_arrays(*e.terms_us.values())
+    return np.array(list(e.terms_us), dtype=object)[np.argmax(terms, axis=0)]
+
+
+def sustained_load(
+    part: Part, coverage: Coverage, p: Problems, e: Estimate, runtime_us: Array, gpu: Gpu, trust: Array
+) -> tuple[Array, Array] | None:
+    """Sustained time and power: None, or NaN in a row, where no such power was measured."""
+    measured = part.power and find(part.power.coverage, coverage.dtype, coverage.layout)
+    if not (part.power and measured):
+        return None
+    known = ((p.batch == 1) | measured.batched) & (is_aligned(p) | (not any(measured.aligned_only)))
+    load = part.power.load(p, e, runtime_us, gpu, np.minimum(trust, measured.range.trust(p)))
+    return np.where(known, load.sustained_us, np.nan), np.where(known, load.power_w, np.nan)
