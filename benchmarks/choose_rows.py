@@ -14,7 +14,9 @@ STUDY_RANKS = [1, 2, 3, 4, 5, 6, 8, 11, 16, 24, 40]
 COUNTER_ROWS = 410
 
 
-def draw_shapes(rows: pd.DataFrame, counts: dict[tuple[float, float], int], seed: int) -> pd.DataFrame:
+def draw_shapes(
+    rows: pd.DataFrame, counts: dict[tuple[float, float], int], seed: int
+) -> pd.DataFrame:
     shapes = rows[SHAPE].drop_duplicates().sort_values(SHAPE)
     gflop = 2e-9 * shapes.prod(axis=1)
     drawn = [shapes[gflop.between(*b)].sample(n, random_state=seed) for b, n in counts.items()]
@@ -30,7 +32,9 @@ def main() -> None:
     plans = {
         "energy_fastest": fastest.groupby(SHAPE, sort=False).sample(1, random_state=1),
         "energy_picks": draw_shapes(study, STUDY_SHAPES, seed=2),
-        "counters": cutlass.groupby(SHAPE).sample(1, random_state=3).sample(COUNTER_ROWS, random_state=3),
+        "counters": cutlass.groupby(SHAPE)
+        .sample(1, random_state=3)
+        .sample(COUNTER_ROWS, random_state=3),
     }
     for name, plan in plans.items():
         columns = plan[[*SHAPE, *KERNEL_COLUMNS]].dropna(axis=1, how="all")

@@ -117,9 +117,11 @@ class NvidiaCollector:
         timing = self.timer.measure(launcher, workload)
         row = {"status": "ok", **timing, **launcher.columns, **self._recent_conditions(), **idle}
         if job.mode == "energy":
+            clock_mhz = self.sensor.conditions()["sm_mhz"]
             row |= sustained.measure(
                 launcher, workload, self.sensor, row["runtime_us"], self.timer.flush_bytes
             )
+            power.await_clock(self.sensor, clock_mhz)
         return row
 
     def workload(self, problem: Problem) -> Workload:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 STUCK_AFTER_S = 0.7
 DEADLINE_S = 2.5
 _SAMPLE_STEP_S = 0.1
+_RECOVERY_DEADLINE_S = 1.0
 _NEAR_LIMIT = 0.97
 
 
@@ -136,3 +137,12 @@ def read_power(sensor: Sensor, clock: Callable[[], float] = time.perf_counter) -
         if late:
             break
     raise NoReading("the energy counter steps too seldom")
+
+
+def await_clock(sensor: Sensor, clock_mhz: float | None) -> None:
+    """The power limit keeps the clock down after its load ends, which would slow the next burst."""
+    deadline = time.monotonic() + _RECOVERY_DEADLINE_S
+    while clock_mhz and time.monotonic() < deadline:
+        if (sensor.conditions()["sm_mhz"] or clock_mhz) >= 0.99 * clock_mhz:
+            return
+        time.sleep(0.01)

@@ -1,7 +1,7 @@
 """Predict the runtime, energy and best tile of GPU matrix multiplications.
 
-    model = perfmodel.load("h100")
-    model.advise(4096, 11008, 4096)
+model = perfmodel.load("h100")
+model.advise(4096, 11008, 4096)
 """
 
 from importlib import import_module
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from perfmodel.core.kernel import Kernel
     from perfmodel.io.importers import import_files
     from perfmodel.io.tables import read_table, write_table
-    from perfmodel.model import Model, evaluate, load, train
-    from perfmodel.workloads import read_workload, report
+    from perfmodel.model import Model, evaluate, load, report, train
+    from perfmodel.workloads.reading import read_workload
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,8 +36,8 @@ _HOMES = {
     "Kernel": "core.kernel",
     "import_files": "io.importers",
     **dict.fromkeys(("read_table", "write_table"), "io.tables"),
-    **dict.fromkeys(("Model", "evaluate", "load", "train"), "model"),
-    **dict.fromkeys(("read_workload", "report"), "workloads"),
+    **dict.fromkeys(("Model", "evaluate", "load", "report", "train"), "model"),
+    "read_workload": "workloads.reading",
 }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from perfmodel import backends, resources
-from perfmodel.advice import tables
+from perfmodel.advice import emit, tables
 from perfmodel.advice.explain import Explanation, explain
 from perfmodel.advice.ranking import Candidates, Goal
 from perfmodel.advice.result import Advice
@@ -25,6 +25,9 @@ from perfmodel.io.text import to_html, to_text
 from perfmodel.models import prediction, storage
 from perfmodel.models.fitted import Fitted, roofline_estimate
 from perfmodel.progress import show_progress
+from perfmodel.workloads.calls import Workload
+from perfmodel.workloads.reading import read_workload
+from perfmodel.workloads.summary import Report, summarise
 
 KernelList = pd.DataFrame | str | Path | Sequence[Kernel | dict[str, Any]]
 
@@ -121,6 +124,17 @@ class Model:
         problem = Problem.parse(m, n, k, batch, dtype or default_dtype(given.backend), layout)
         return explain(self.fitted, problem, given)
 
+    def emit(self, frame: pd.DataFrame, form: str, **options: Any) -> str:
+        """Each row's first pick as `cutlass` C++, `profiler` arguments, `triton` or an `override`."""
+        able = emit.backends_for(form)
+        present = [part.backend for part in self.fitted.parts if part.backend in able]
+        backend = options.get("backend") or next(iter(present), able[0])
+        table = self.advise_table(frame, **{**options, "backend": backend, "top": 1})
+        kernels, index = schema.kernels(table)
+        picks = list(zip(schema.problems(table), (kernels[i] for i in index), strict=True))
+        versions = (p.library_version for p in self.fitted.parts if p.backend == backend)
+        return emit.emit(form, picks, next(filter(None, versions), None))
+
     def save(self, path: str | Path) -> None:
         """Writes one file. It replaces an earlier model there, and nothing else."""
         storage.check_target(Path(path))
@@ -153,6 +167,9 @@ class Model:
         return [*self.fitted.notes, *(f"Data: {credit}" for credit in self.fitted.credits)]
 
 
+AnyModel = Model | Gpu | str | Path
+
+
 def default_dtype(backend: str | None) -> str:
     return backends.get(backend).default_dtype if backend else "bf16"
 
@@ -175,16 +192,26 @@ def _kernel_list(candidates: KernelList | None) -> list[Kernel] | None:
     return schema.kernels(table)[0]
 
 
+def shipped_path(gpu: str) -> Path | None:
+    path = resources.MODELS / f"{gpu_name(gpu)}.model"
+    return path if path.exists() else None
+
+
 def load(source: str | Path) -> Model:
     """A shipped model by its GPU's name, a model file, or a roofline estimate for a description."""
     path = Path(source)
-    is_listed = isinstance(source, str) and gpu_name(source) in known_gpus() and "/" not in source
-    looks_like_file = isinstance(source, Path) or path.exists() or path.suffix or "/" in source
-    if looks_like_file and not is_listed and path.suffix.lower() != ".toml":
-        return Model(storage.load(path))
-    gpu = find_gpu(source)
-    shipped = resources.MODELS / f"{gpu.name}.model"
-    return Model(storage.load(shipped) if is_listed and shipped.exists() else roofline_estimate(gpu))
+    is_name = isinstance(source, str) and not path.suffix and path.name == source
+    if is_name and gpu_name(path.name) in known_gpus():
+        shipped = shipped_path(path.name)
+        return Model(storage.load(shipped) if shipped else roofline_estimate(find_gpu(source)))
+    if path.suffix.lower() == ".toml" or (is_name and not path.exists()):
+        return Model(roofline_estimate(find_gpu(source)))
+    return Model(storage.load(path))
+
+
+def catalogue() -> pd.DataFrame:
+    """`accuracy()` of every listed GPU."""
+    return pd.concat([load(name).accuracy() for name in known_gpus()], ignore_index=True)
 
 
 def train(
@@ -192,7 +219,7 @@ def train(
     *,
     gpu: str | Path | None = None,
     learner: str = "boosted",
-    base: Model | str | Path | None = None,
+    base: AnyModel | None = None,
 ) -> Model:
     """Fits a model on tables, files or folders of measurements, optionally starting from `base`."""
     dataset = training.read_data(data, gpu)
@@ -203,10 +230,10 @@ def train(
 def evaluate(
     data: Data | Sequence[Data],
     *,
-    model: Model | str | Path | None = None,
+    model: AnyModel | None = None,
     gpu: str | Path | None = None,
     learner: str = "boosted",
-    base: Model | str | Path | None = None,
+    base: AnyModel | None = None,
 ) -> pd.DataFrame:
     """Errors beside the baselines: of `model` on these rows, or else cross-validated by shape."""
     given = _fitted(model)
@@ -217,5 +244,26 @@ def evaluate(
         return reports.cross_validated(dataset, learner, _fitted(base), progress)
 
 
-def _fitted(model: Model | str | Path | None) -> Fitted | None:
-    return None if model is None else (model if isinstance(model, Model) else load(model)).fitted
+def report(
+    workload: Workload | str | Path | pd.DataFrame, models: AnyModel | Sequence[AnyModel]
+) -> Report:
+    """What a workload's GEMMs cost on each GPU. `read_workload` takes a source's options."""
+    if not isinstance(workload, Workload):
+        workload = read_workload(workload)
+    return summarise(workload, [model.fitted for model in as_models(models)])
+
+
+def as_model(source: AnyModel) -> Model:
+    if isinstance(source, Gpu):
+        return (
+            load(source.name) if source.name in known_gpus() else Model(roofline_estimate(source))
+        )
+    return source if isinstance(source, Model) else load(source)
+
+
+def as_models(sources: AnyModel | Sequence[AnyModel]) -> list[Model]:
+    return [as_model(s) for s in ([sources] if isinstance(sources, AnyModel) else sources)]
+
+
+def _fitted(model: AnyModel | None) -> Fitted | None:
+    return None if model is None else as_model(model).fitted

@@ -47,7 +47,9 @@ class Explanation:
 
     @property
     def reason(self) -> str:
-        return f"{number(self.facts['pred_runtime_us'])} us, bound by {BOUNDS[self.facts['bound']]}."
+        return (
+            f"{number(self.facts['pred_runtime_us'])} us, bound by {BOUNDS[self.facts['bound']]}."
+        )
 
     def lines(self) -> list[str]:
         f = self.facts
@@ -61,13 +63,18 @@ class Explanation:
                 f"Padding: {percent(f['padding_waste'])} of the multiplies are outside the matrices.",
                 f"Occupancy: {percent(f['occupancy'])} of an SM's warps.",
             ]
-        return [*lines, f"Arithmetic intensity: {number(f['flop_per_byte'])} FLOP per operand byte."]
+        return [
+            *lines,
+            f"Arithmetic intensity: {number(f['flop_per_byte'])} FLOP per operand byte.",
+        ]
 
     def _sections(self) -> list[tuple[str, pd.DataFrame]]:
         terms = sorted(self.terms_us.items(), key=lambda item: -item[1])
         rows = [(name, value, BOUNDS[name]) for name, value in terms]
         table = pd.DataFrame(rows, columns=["term", "time (us)", "spent on"])
-        sections = [("Physical terms. They overlap, so they add up to more than the runtime.", table)]
+        sections = [
+            ("Physical terms. They overlap, so they add up to more than the runtime.", table)
+        ]
         if self.nearby:
             nearby = pd.DataFrame(self.nearby).rename(columns={"pred_runtime_us": "time (us)"})
             nearby["gain"] = nearby["gain"].map(percent)
@@ -76,7 +83,10 @@ class Explanation:
 
     @property
     def _ending(self) -> list[str]:
-        return [*([] if self.nearby else ["No nearby size is predicted to be faster."]), *self.notes]
+        return [
+            *([] if self.nearby else ["No nearby size is predicted to be faster."]),
+            *self.notes,
+        ]
 
     def __repr__(self) -> str:
         tables = [f"{heading}\n{to_text(table)}" for heading, table in self._sections()]
@@ -90,7 +100,7 @@ class Explanation:
 
 def explain(fitted: Fitted, problem: Problem, kernel: Kernel) -> Explanation:
     """A kernel with nothing but a backend, or not even that, means the best that has a tile."""
-    if kernel == Kernel(kernel.backend):
+    if kernel == Kernel(kernel.backend) and kernel.backend not in wording.LIBRARY_NAMES:
         kernel = _best_kernel(fitted, problem, kernel.backend or None)
     kernel = routing.find_route(fitted, kernel, problem.dtype, problem.layout).kernel
     frame = schema.problem_table(problem, kernel)

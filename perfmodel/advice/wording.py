@@ -30,7 +30,9 @@ def kernel_names(table: pd.DataFrame) -> list[str]:
 def readable(table: pd.DataFrame, with_problem: bool = True) -> pd.DataFrame:
     """Predicted or advised rows with short headers. Columns that are wholly empty are left out."""
     ours = (*KERNEL_COLUMNS, *prediction.COLUMNS, *schema.PROBLEM_COLUMNS)
-    others = [name for name in table if name not in (*ours, "rank", "library_runtime_us", "speedup")]
+    others = [
+        name for name in table if name not in (*ours, "rank", "library_runtime_us", "speedup")
+    ]
     out = table[[*schema.PROBLEM_COLUMNS, *others] if with_problem else []].copy()
     if with_problem and (table["batch"] == 1).all():
         out = out.drop(columns="batch")
@@ -40,10 +42,14 @@ def readable(table: pd.DataFrame, with_problem: bool = True) -> pd.DataFrame:
         "rank": table.get("rank"),
         "kernel": kernel_names(table),
         "time (us)": table["pred_runtime_us"].map(number) + marks,
-        "90% interval": [None if math.isnan(lo) else f"{number(lo)} - {number(hi)}" for lo, hi in bounds],
+        "90% interval": [
+            None if math.isnan(lo) else f"{number(lo)} - {number(hi)}" for lo, hi in bounds
+        ],
         "TFLOP/s": table["pred_tflops"],
         "bound": table["bound"],
-        "vs library": table["speedup"].map("{:.2f}x".format, "ignore") if "speedup" in table else None,
+        "vs library": table["speedup"].map("{:.2f}x".format, "ignore")
+        if "speedup" in table
+        else None,
         "sustained (us)": table["pred_sustained_us"],
         "power (W)": table["pred_power_w"],
         "energy (mJ)": table["pred_energy_j"] * 1e3,
@@ -77,7 +83,9 @@ def verdict(table: pd.DataFrame, library: pd.DataFrame | None, goal: Goal) -> st
     change = f"{abs(costs[0] / costs[1] - 1):.1%}"
     if costs[0] >= costs[1]:
         return f"{name} is the best choice, at {time}: rank 1 takes {change} more {what}."
-    spreads = [math.log(r["pred_runtime_hi_us"] / r["pred_runtime_lo_us"]) for r in (first, default)]
+    spreads = [
+        math.log(r["pred_runtime_hi_us"] / r["pred_runtime_lo_us"]) for r in (first, default)
+    ]
     doubt = math.hypot(*spreads) / (2 * _Z90)
     gain = f"Rank 1 takes {change} less {what} than {name} ({time})"
     if math.log(costs[1] / costs[0]) > doubt:

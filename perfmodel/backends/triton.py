@@ -16,7 +16,9 @@ class Triton(Backend):
         allow_only(kernel, "tile_m", "tile_n", "tile_k", "stages", "warps", "split_k", "solution")
         # triton.Config's own defaults.
         stages, warps = kernel.stages or 3, kernel.warps or 4
-        return replace(kernel, stages=stages, warps=warps, split_k=kernel.split_k * (kernel.split_k > 1))
+        return replace(
+            kernel, stages=stages, warps=warps, split_k=kernel.split_k * (kernel.split_k > 1)
+        )
 
     def check(self, kernel: Kernel, dtype: str, gpu: Gpu) -> None:
         for name in ("tile_m", "tile_n", "tile_k", "warps"):

@@ -1,30 +1,48 @@
 """The `perfmodel` command. Each command imports what it needs, so that `--help` is quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
-from perfmodel.cli import collect
+from perfmodel import __version__
+from perfmodel.cli import analyse, ask, collect, learn, tune
+from perfmodel.cli.output import note
 from perfmodel.core.errors import PerfmodelError
 
 app = typer.Typer(
-    help="Predict the runtime, energy and best tile of GPU matrix multiplications.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(collect.collect)
+for command in (ask.advise, ask.predict, ask.explain, tune.tune):
+    # Lets a negative size through as an argument, to be refused as a size.
+    app.command(context_settings={"ignore_unknown_options": True})(command)
+for command in (
+    *(analyse.report, analyse.roofline, learn.gpus, collect.collect, collect.describe),
+    *(tune.calibrate, learn.import_, learn.train, learn.evaluate, analyse.serve),
+):
+    app.command(command.__name__.rstrip("_"))(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
 
 
 @app.callback()
-def _root() -> None:
-    pass
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version)] = False,
+) -> None:
+    """Predict the runtime, energy and best tile of GPU matrix multiplications."""
 
 
 def main() -> None:
     try:
         app(prog_name="perfmodel")
     except PerfmodelError as error:
-        print(f"perfmodel: {error}", file=sys.stderr)
+        note(f"perfmodel: {error}")
         sys.exit(2)

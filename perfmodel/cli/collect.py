@@ -17,13 +17,22 @@ if TYPE_CHECKING:
 
 def collect(
     plan: Annotated[
-        str, Argument(help="A shipped plan's name, a .toml plan, or a table with a job per row.")
-    ] = "runtime",
+        str | None,
+        Argument(help="A shipped plan (default: runtime), a .toml plan, or a table of jobs."),
+    ] = None,
     output: Annotated[
         Path, Option("--output", "-o", help="A .parquet or .csv table. New rows are added to it.")
     ] = Path("measurements.parquet"),
     budget: Annotated[
         float | None, Option(min=0, help="Stop after this many seconds of measuring.")
+    ] = None,
+    backend: Annotated[
+        str | None, Option(help="In place of a plan: this backend's kernels on seeded shapes.")
+    ] = None,
+    dtype: Annotated[str | None, Option(help="With --backend. Default: bf16.")] = None,
+    layout: Annotated[str | None, Option(help="With --backend. Default: tn.")] = None,
+    sizes: Annotated[
+        str | None, Option(help="With --backend: plain (the default), batched or unaligned.")
     ] = None,
     mode: Annotated[
         str | None, Option(help="runtime, energy or counters, in place of the plan's.")
@@ -52,6 +61,7 @@ def collect(
     ] = False,
 ) -> None:
     """Run a sweep on a GPU. Run it again to resume."""
+    from perfmodel import backends
     from perfmodel.core.gpu import find_gpu
     from perfmodel.io.tables import check_table_path
     from perfmodel.progress import show_progress
@@ -62,7 +72,13 @@ def collect(
 
     part = _parse_shard(shard)
     check_table_path(output)
-    planned = plans.read_plan(plan, mode)
+    if (plan and backend) or (not backend and (dtype or layout or sizes)):
+        raise PerfmodelError("give a plan, or else --backend with --dtype, --layout and --sizes")
+    if backend:
+        dtype = dtype or backends.get(backend).default_dtype
+        planned = plans.coverage_plan(backend, dtype, layout or "tn", sizes or "plain", mode)
+    else:
+        planned = plans.read_plan(plan or "runtime", mode)
     vendor = planned.vendor or find_gpu(gpu or "h100").vendor
     settings = Options(
         budget_s=math.inf if budget is None else budget,

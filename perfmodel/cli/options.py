@@ -20,7 +20,6 @@ class Learner(StrEnum):
 
 class Objective(StrEnum):
     runtime = "runtime"
-    sustained = "sustained"
     energy = "energy"
     edp = "edp"
 
@@ -31,7 +30,9 @@ GpuName = Annotated[
 ]
 ModelPath = Annotated[Path | None, Option("--model", help="A model of your own.")]
 OutputFormat = Annotated[Format, Option("--format", case_sensitive=False)]
-Dtype = Annotated[str, Option(help="bf16, fp16, fp8, tf32, fp32, fp64 or int8.")]
+Dtype = Annotated[
+    str | None, Option(help="bf16 (the default), fp16, fp8, tf32, fp32, fp64 or int8.")
+]
 Layout = Annotated[str, Option(help="A's and B's storage: tn is F.linear, tt is x @ w.")]
 Batch = Annotated[int, Option(min=1, max=2**31 - 1, help="Products in a batched GEMM.")]
 BackendName = Annotated[str | None, Option("--backend", help="Only this backend's kernels.")]
@@ -44,3 +45,5 @@ LearnerName = Annotated[Learner, Option("--learner", help="XGBoost, or a random 
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 Device = Annotated[str, Option("--device", help="GPU indices such as 0,2, or all.")]
 Cache = Annotated[Path | None, Option(help="Built kernels. Default: ~/.cache/perfmodel/kernels.")]
+Top = Annotated[int, Option(min=1, max=2**31 - 1, help="Kernels for each problem.")]
+ObjectiveName = Annotated[Objective, Option("--objective", case_sensitive=False)]

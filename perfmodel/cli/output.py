@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from perfmodel.cli.options import Format
@@ -17,12 +18,18 @@ def printable(text: str) -> str:
     return _CONTROL.sub("?", text)
 
 
-def note(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+def note(*lines: str) -> None:
+    sys.stdout.flush()
+    for line in lines:
+        print(printable(line), file=sys.stderr)
 
 
-def show(frame: "pd.DataFrame", form: Format, readable: "pd.DataFrame | None" = None) -> None:
-    """CSV and JSON carry every column. The table is for people, and shows `readable`."""
+def show(
+    frame: "pd.DataFrame",
+    form: Format,
+    readable: "Callable[[pd.DataFrame], pd.DataFrame] | None" = None,
+) -> None:
+    """CSV and JSON carry every column. The table is for people, and `readable` chooses for it."""
     from perfmodel.io.tables import to_csv
     from perfmodel.io.text import to_text
 
@@ -31,4 +38,4 @@ def show(frame: "pd.DataFrame", form: Format, readable: "pd.DataFrame | None" = 
     elif form == Format.json:
         print(frame.to_json(orient="records", date_format="iso", double_precision=15))
     else:
-        print(printable(to_text(frame if readable is None else readable)))
+        print(printable(to_text(readable(frame) if readable else frame)))

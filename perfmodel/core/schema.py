@@ -48,15 +48,15 @@ def normalize(
                 found = ", ".join(map(str, frame.columns[:20]))
                 source = frame.attrs.get("source", "table")
                 raise PerfmodelError(f"{source}: no column {name}. Its columns: {found}")
-            out[name] = _whole_numbers(out, name, required=True).astype(np.int64)
+            out[name] = whole_numbers(out, name, required=True).astype(np.int64)
         out["batch"] = (
-            _whole_numbers(out, "batch").fillna(batch).astype(np.int64) if "batch" in out else batch
+            whole_numbers(out, "batch").fillna(batch).astype(np.int64) if "batch" in out else batch
         )
         for name, parse, default in ("dtype", parse_dtype, dtype), ("layout", parse_layout, layout):
             out[name] = _words(out, name, parse, parse(default)) if name in out else parse(default)
     for name in KERNEL_NUMBER_COLUMNS:
         if name in out:
-            out[name] = _whole_numbers(out, name).astype("Int64")
+            out[name] = whole_numbers(out, name).astype("Int64")
     for name, parser in _TEXT_PARSERS.items():
         if name in out:
             out[name] = _words(out, name, parser, None)
@@ -179,7 +179,7 @@ def numbers(frame: pd.DataFrame, name: str) -> pd.Series:
     return values
 
 
-def _whole_numbers(frame: pd.DataFrame, name: str, required: bool = False) -> pd.Series:
+def whole_numbers(frame: pd.DataFrame, name: str, required: bool = False) -> pd.Series:
     values = numbers(frame, name)
     good = (values >= 1) & (values <= MAX_SIZE) & (values == np.floor(values))
     for position in np.flatnonzero(~(good if required else good | values.isna())):

@@ -46,15 +46,23 @@ def raw_forest(samples: Samples, folds: np.ndarray) -> pd.DataFrame:
 
     p, k = samples.p, samples.k
     x = np.column_stack([p.m, p.n, p.k, p.batch, p.a_row_major, p.b_row_major, *k])
-    out = pd.DataFrame(np.nan, index=samples.frame.index, columns=["runtime_us", "power_w", "energy_j"])
-    tflops = p.flop / samples.runtime_us / 1e6
-    everything = np.ones(len(samples), dtype=bool)
-    for known, names in (samples.has_power, list(out.columns)), (everything, ["runtime_us"]):
-        y = np.log(np.column_stack([samples.frame[names], tflops]))
+    out = pd.DataFrame(
+        np.nan, index=samples.frame.index, columns=["runtime_us", "power_w", "energy_j"]
+    )
+    for known, names in (
+        (samples.has_power, list(out.columns)),
+        (samples.has_runtime, ["runtime_us"]),
+    ):
+        targets = samples.frame[names].fillna({"runtime_us": samples.frame["sustained_us"]})
+        y = np.log(np.column_stack([targets, p.flop / targets["runtime_us"]]))
         for fold in np.unique(folds[known]):
             train, test = known & (folds != fold), known & (folds == fold)
             if train.any():
                 draws = min(int(train.sum()), 10_000)
-                forest = RandomForestRegressor(max_depth=6, max_samples=draws, n_jobs=-1, random_state=0)
-                out.loc[test, names] = np.exp(forest.fit(x[train], y[train]).predict(x[test])[:, :-1])
+                forest = RandomForestRegressor(
+                    max_depth=6, max_samples=draws, n_jobs=-1, random_state=0
+                )
+                out.loc[test, names] = np.exp(
+                    forest.fit(x[train], y[train]).predict(x[test])[:, :-1]
+                )
     return out

@@ -57,11 +57,14 @@ def score(samples: Samples, predicted: pd.DataFrame) -> list[dict[str, Any]]:
 
 def _score(measured: pd.DataFrame, predicted: pd.DataFrame) -> dict[str, Any]:
     row: dict[str, Any] = {"shapes": measured["problem"].nunique(), "rows": len(measured)}
-    if "runtime_us" in predicted:
+    timed = measured["runtime_us"].notna()
+    if "runtime_us" in predicted and timed.any():
         errors = relative_error(predicted["runtime_us"], measured["runtime_us"])
         row |= {"mean_error": errors.mean(), "median_error": np.median(errors)}
     if "lo_us" in predicted and predicted["lo_us"].notna().any():
-        row["in_interval"] = measured["runtime_us"].between(predicted["lo_us"], predicted["hi_us"]).mean()
+        row["in_interval"] = (
+            measured["runtime_us"].between(predicted["lo_us"], predicted["hi_us"])[timed].mean()
+        )
     for name in ("power_w", "energy_j"):
         if name in predicted and len(errors := relative_error(predicted[name], measured[name])):
             row |= {"power_rows": len(errors), f"{name.split('_')[0]}_error": errors.mean()}
@@ -69,7 +72,7 @@ def _score(measured: pd.DataFrame, predicted: pd.DataFrame) -> dict[str, Any]:
     order = predicted.get("rank_by", predicted.get("runtime_us"))
     if order is not None and order.notna().any():
         # A kernel that was measured twice is still one candidate.
-        pairs = measured.assign(score=order).groupby(["problem", "kernel"], as_index=False)
+        pairs = measured.assign(score=order)[timed].groupby(["problem", "kernel"], as_index=False)
         table = pairs[["runtime_us", "score"]].mean()
         table = table[table.groupby("problem")["kernel"].transform("size") >= MIN_KERNELS_TO_RANK]
         if len(table):

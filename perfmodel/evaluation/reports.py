@@ -59,7 +59,7 @@ def _largest_tenth(samples: Samples, recipe: Recipe) -> pd.DataFrame:
     large = flop >= np.quantile(pd.Series(flop).groupby(samples.problem_ids).first(), 0.9)
     runtime_us = np.full(len(samples), np.nan)
     if not large.all():
-        part, test = recipe.runtime(samples[np.flatnonzero(~large)]), samples[np.flatnonzero(large)]
+        part, test = recipe.runtime(samples[~large]), samples[large]
         e = part.estimate(test.p, test.k, test.gpu)
         runtime_us[large] = part.runtime_us(test.p, e, test.gpu, part.trust(test.p))
     return pd.DataFrame({"runtime_us": runtime_us})
@@ -92,7 +92,9 @@ def score_model(fitted: Fitted, dataset: Dataset) -> pd.DataFrame:
     return _table(rows, notes)
 
 
-def _rows(samples: Samples, methods: dict[str, pd.DataFrame], **labels: str) -> list[dict[str, Any]]:
+def _rows(
+    samples: Samples, methods: dict[str, pd.DataFrame], **labels: str
+) -> list[dict[str, Any]]:
     methods |= baselines(samples, methods["model"]["runtime_us"].to_numpy())
     rows = [
         {"gpu": samples.gpu.name, "method": method, **row, **labels}
@@ -138,3 +140,39 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         if table[name].notna().any():
             out[header] = table[name].map(percent)
     return out
+
+
+def overview(table: pd.DataFrame) -> pd.DataFrame:
+    """For people: stored accuracy with a line for each GPU, backend and dtype that was measured."""
+
+    def joined(values: pd.Series) -> str:
+        return " ".join(values.dropna().unique())
+
+    def mean(group: pd.DataFrame, name: str, weight: str) -> str:
+        known = group[group[name].notna()]
+        return percent(np.average(known[name], weights=known[weight])) if len(known) else ""
+
+    measured = table["basis"] == "measured"
+    keys = [table["gpu"], table["backend"], table["dtype"].where(measured, "")]
+    rows = []
+    for (gpu, backend, _), group in table.groupby(keys, sort=False):
+        row = {"gpu": gpu, "backend": backend, "dtype": joined(group["dtype"])}
+        if not (group["basis"] == "measured").all():
+            rows.append(row | {"layouts": "any", "mean error": group["basis"].iloc[0]})
+            continue
+        # Batched and unaligned sizes err more, so they are not averaged in with the rest.
+        plain = group[group["sizes"] == "plain"]
+        rows.append(
+            row
+            | {"layouts": joined(group["layout"]), "shapes": str(group["shapes"].sum())}
+            | {"mean error": mean(plain, "mean_error", "rows")}
+            | {
+                s: mean(group[group["sizes"] == s], "mean_error", "rows")
+                for s in ("batched", "unaligned")
+            }
+            | {"first pick": mean(group, "first_pick", "shapes")}
+            | {"energy error": mean(group, "energy_error", "power_rows")}
+        )
+    columns = ["gpu", "backend", "dtype", "layouts", "shapes", "mean error", "batched", "unaligned"]
+    out = pd.DataFrame(rows).reindex(columns=[*columns, "first pick", "energy error"])
+    return out.sort_values("shapes", key=pd.isna, kind="stable")

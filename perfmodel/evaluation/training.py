@@ -65,10 +65,11 @@ def validate(
         if base is not None:
             recipe = replace(recipe, **_base_for(samples, base))
         needed = MIN_SHAPES_WITH_BASE if recipe.same_arch else MIN_SHAPES
-        if samples.shape_count >= needed:
+        count = samples[samples.has_runtime].shape_count
+        if count >= needed:
             usable.append((samples, recipe))
         else:
-            notes.append(f"{samples} has {samples.shape_count} shapes, and needs at least {needed}")
+            notes.append(f"{samples} has {count} shapes, and needs at least {needed}")
     if dataset.parts and not usable:
         hint = "" if base else ", or adapt a model of the same architecture with --base"
         raise PerfmodelError(f"too little data: {'; '.join(notes)}. Measure more shapes{hint}")
@@ -129,7 +130,23 @@ def fit(
             f"nothing to train on: give measurements, or a --base with {dataset.gpu.name}'s "
             f"architecture ({dataset.gpu.arch})"
         )
-    return Fitted(dataset.gpu, parts, learner, sorted(credits), [f"Left out: {n}" for n in notes])
+    left_out = [f"Left out: {note}" for note in notes]
+    return Fitted(dataset.gpu, parts, learner, sorted(credits), left_out, *_achieved(dataset))
+
+
+def _achieved(dataset: Dataset) -> tuple[dict[str, float], float]:
+    """The best TFLOP/s of each dtype, and the best GB/s on operands too large for the cache."""
+    tflops: dict[str, float] = {}
+    gbps = 0.0
+    cache_bytes = max(dataset.gpu.l2_mb, dataset.gpu.last_level_cache_mb) * 2**20
+    for part in dataset.parts:
+        samples = part[part.has_runtime]
+        rates = pd.Series(samples.p.flop / samples.runtime_us / 1e6)
+        for dtype, rate in rates.groupby(samples.column("dtype")).max().items():
+            tflops[dtype] = round(max(tflops.get(dtype, 0), rate), 2)
+        moved = samples.p.a_bytes + samples.p.b_bytes + samples.p.d_bytes
+        gbps = (moved / samples.runtime_us / 1e3).max(initial=gbps, where=moved > 4 * cache_bytes)
+    return tflops, round(float(gbps))
 
 
 def _carried(base: Fitted, gpu: Gpu) -> list[Part]:

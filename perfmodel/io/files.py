@@ -28,7 +28,8 @@ def check_size(path: Path, limit: int) -> None:
 
 
 def too_large(path: Path, limit: int) -> PerfmodelError:
-    return PerfmodelError(f"{path}: larger, or larger unpacked, than the limit of {limit >> 30} GB")
+    size = f"{limit >> 30} GB" if limit >> 30 else f"{limit >> 20} MB"
+    return PerfmodelError(f"{path}: larger, or larger unpacked, than the limit of {size}")
 
 
 class _Limited(io.RawIOBase):
@@ -47,17 +48,22 @@ class _Limited(io.RawIOBase):
 
 
 @contextmanager
-def open_text(path: Path, limit: int = MAX_TABLE_BYTES) -> Iterator[TextIO]:
-    """UTF-8 text, unpacked if the name ends in `.gz`."""
+def open_bytes(path: Path, limit: int) -> Iterator[io.BufferedReader]:
+    """The content, unpacked if the name ends in `.gz`."""
     check_size(path, limit)
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as source:
-            limited = io.BufferedReader(_Limited(source, path, limit), 1 << 20)
-            yield io.TextIOWrapper(limited, encoding="utf-8-sig")
+            yield io.BufferedReader(_Limited(source, path, limit), 1 << 20)
     except UnicodeDecodeError as error:
         raise PerfmodelError(f"{path}: not UTF-8 text. Save it as UTF-8") from error
     except (OSError, EOFError, zlib.error) as error:
         raise PerfmodelError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+@contextmanager
+def open_text(path: Path, limit: int = MAX_TABLE_BYTES) -> Iterator[TextIO]:
+    with open_bytes(path, limit) as source:
+        yield io.TextIOWrapper(source, encoding="utf-8-sig")
 
 
 def lines(path: Path, limit: int = MAX_STREAM_BYTES) -> Iterator[tuple[int, str]]:

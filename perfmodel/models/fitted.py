@@ -17,6 +17,9 @@ class Fitted:
     learner: str = ""
     credits: list[str] = field(default_factory=list)  # Of other people's measurements.
     notes: list[str] = field(default_factory=list)
+    # The measured roofs: the best rates among the training rows.
+    achieved_tflops: dict[str, float] = field(default_factory=dict)
+    achieved_gbps: float = 0.0
 
 
 def roofline_estimate(gpu: Gpu) -> Fitted:
@@ -30,5 +33,8 @@ def roofline_estimate(gpu: Gpu) -> Fitted:
     constants = FAMILIES["library"].guesses
     return Fitted(
         gpu,
-        [Part(gpu.library, "library", name, ROOFLINE, constants, c) for name, c in coverage.items()],
+        [
+            Part(gpu.library, "library", name, ROOFLINE, constants, c)
+            for name, c in coverage.items()
+        ],
     )

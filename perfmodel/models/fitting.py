@@ -51,6 +51,7 @@ def _thinned(samples: Samples) -> Samples:
 
 def fit_runtime(samples: Samples, learner: Learner, base: Part | None, same_arch: bool) -> Part:
     """A `base` lends its constants as a prior and, on the same architecture, its trees."""
+    samples = samples[samples.has_runtime]
     family, few = FAMILIES[samples.key[1]], _thinned(samples)
     inherited = base.trees if base and same_arch else None
 
@@ -85,11 +86,15 @@ def _correction(trees: Trees, part: Part, samples: Samples) -> np.ndarray:
 
 
 def fit_power(
-    part: Part, samples: Samples, learner: Learner | None, base: PowerModel | None
+    part: Part, samples: Samples, learner: Learner, base: PowerModel | None
 ) -> PowerModel:
-    """Fits on rows with power, from their measured runtimes. `learner` adds the corrections."""
+    """Fits on rows with power, with trees that correct its power and its time."""
+    e = part.estimate(samples.p, samples.k, samples.gpu)
+    predicted_us = part.runtime_us(samples.p, e, samples.gpu, 1.0)
+    runtime_us = np.where(samples.has_runtime, samples.runtime_us, predicted_us)
+    samples = replace(samples, frame=samples.frame.assign(runtime_us=runtime_us))
     few = _thinned(samples)
-    e = part.estimate(few.p, few.k, few.gpu)
+    few_e = part.estimate(few.p, few.k, few.gpu)
 
     def errors(load: power.Load, rows: Samples) -> tuple[np.ndarray, np.ndarray]:
         return (
@@ -98,13 +103,10 @@ def fit_power(
         )
 
     def residuals(constants: Constants) -> np.ndarray:
-        load = power.load(few.p, e, few.runtime_us, few.gpu, constants)
+        load = power.load(few.p, few_e, few.runtime_us, few.gpu, constants)
         return np.concatenate(errors(load, few))
 
     model = PowerModel(fit_constants(power.CONSTANTS, residuals, base and base.constants), [])
-    if learner is None:
-        return model
-    e = part.estimate(samples.p, samples.k, samples.gpu)
     load = power.load(samples.p, e, samples.runtime_us, samples.gpu, model.constants)
     features = power_features(e, load, samples.runtime_us)
     names, weight = list(features), np.ones(len(samples))
@@ -120,7 +122,11 @@ def gains(with_trees: np.ndarray, without: np.ndarray, measured: np.ndarray) -> 
 
 
 def fit_interval(
-    e: Estimate, errors: np.ndarray, physics_errors: np.ndarray, shapes: np.ndarray, rows: np.ndarray
+    e: Estimate,
+    errors: np.ndarray,
+    physics_errors: np.ndarray,
+    shapes: np.ndarray,
+    rows: np.ndarray,
 ) -> Interval:
     """From the held-out log errors of `rows`. `shapes` numbers each row's shape."""
     names = list(e.features)

@@ -47,12 +47,17 @@ class PowerModel:
     power_trees: Trees | None = None
     time_trees: Trees | None = None
 
-    def load(self, p: Problems, e: Estimate, runtime_us: Array, gpu: Gpu, trust: Array) -> power.Load:
+    def load(
+        self, p: Problems, e: Estimate, runtime_us: Array, gpu: Gpu, trust: Array
+    ) -> power.Load:
         load = power.load(p, e, runtime_us, gpu, self.constants)
         features, shape = power_features(e, load, runtime_us), np.shape(runtime_us)
         sustained_us, power_w = (
             value if trees is None else value * np.exp(trust * trees.evaluate(features, shape))
-            for value, trees in ((load.sustained_us, self.time_trees), (load.power_w, self.power_trees))
+            for value, trees in (
+                (load.sustained_us, self.time_trees),
+                (load.power_w, self.power_trees),
+            )
         )
         floor_us = roofline_us(p, gpu)
         return power.Load(

@@ -129,7 +129,13 @@ def bottleneck(e: Estimate) -> np.ndarray:
 
 
 def sustained_load(
-    part: Part, coverage: Coverage, p: Problems, e: Estimate, runtime_us: Array, gpu: Gpu, trust: Array
+    part: Part,
+    coverage: Coverage,
+    p: Problems,
+    e: Estimate,
+    runtime_us: Array,
+    gpu: Gpu,
+    trust: Array,
 ) -> tuple[Array, Array] | None:
     """Sustained time and power: None, or NaN in a row, where no such power was measured."""
     measured = part.power and find(part.power.coverage, coverage.dtype, coverage.layout)

@@ -39,6 +39,7 @@ class Samples:
         return f"{self.key[0]} {self.key[2]}"
 
     def __getitem__(self, rows: np.ndarray) -> "Samples":
+        """Some rows, by position or by mask."""
         frame = self.frame.iloc[rows].reset_index(drop=True)
         return replace(self, frame=frame, p=take(self.p, rows), k=take(self.k, rows))
 
@@ -48,6 +49,10 @@ class Samples:
     @property
     def runtime_us(self) -> np.ndarray:
         return self.column("runtime_us")
+
+    @property
+    def has_runtime(self) -> np.ndarray:
+        return ~np.isnan(self.runtime_us)
 
     @property
     def has_power(self) -> np.ndarray:
@@ -108,9 +113,12 @@ def good_rows(frame: pd.DataFrame) -> pd.DataFrame:
     frame = frame[schema.succeeded(frame)]
     if "throttle" in frame:  # The power cap is part of what we model. Overheating is not.
         frame = frame[~frame["throttle"].astype(str).str.contains(_UNSOUND, na=False)]
+    # A row may have a sustained time alone.
+    needs_runtime = frame["sustained_us"].isna().to_numpy() if "sustained_us" in frame else True
     for name in (column for column in schema.MEASURED_COLUMNS if column in frame):
         values = frame[name].to_numpy()
-        bad = ~((values > 0) & np.isfinite(values)) & (~np.isnan(values) | (name == "runtime_us"))
+        checked = ~np.isnan(values) | (needs_runtime & (name == "runtime_us"))
+        bad = checked & ~((values > 0) & np.isfinite(values))
         for position in np.flatnonzero(bad):
             shown = "empty" if np.isnan(values[position]) else f"{values[position]:g}"
             raise PerfmodelError(
@@ -157,7 +165,9 @@ def _samples(
     sizes = frame[list(schema.SIZE_COLUMNS)].to_numpy(np.float64).T
     for (dtype, layout), rows in frame.groupby(["dtype", "layout"]).indices.items():
         m, n, k, batch = sizes[:, rows]
-        for column, values in zip(columns, Problems.of(m, n, k, batch, dtype, layout, gpu), strict=True):
+        for column, values in zip(
+            columns, Problems.of(m, n, k, batch, dtype, layout, gpu), strict=True
+        ):
             column[rows] = values
     k_arrays = take(Kernels.of(kernels), frame["kernel"].to_numpy())
     return Samples(key, gpu, frame, kernels, Problems(*columns), k_arrays)

@@ -79,7 +79,9 @@ def load(path: Path) -> Fitted:
 
 def check_target(path: Path) -> None:
     """A model may replace a model, but never somebody's measurements."""
-    if path.exists() and not (zipfile.is_zipfile(path) and zipfile.Path(path, "model.json").exists()):
+    if path.exists() and not (
+        zipfile.is_zipfile(path) and zipfile.Path(path, "model.json").exists()
+    ):
         raise PerfmodelError(f"{path} exists and is not a perfmodel model. Choose another name")
 
 
@@ -87,14 +89,20 @@ def _decode(kind: Any, value: Any, archive: zipfile.ZipFile) -> Any:
     """Builds a value of one of our own annotated types, and nothing else."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:
-        return None if value is None and NoneType in arguments else _decode(arguments[0], value, archive)
+        return (
+            None
+            if value is None and NoneType in arguments
+            else _decode(arguments[0], value, archive)
+        )
     if origin is list:
         return [_decode(arguments[0], item, archive) for item in value]
     if origin is dict:
         return {key: _decode(arguments[1], item, archive) for key, item in value.items()}
     if kind is Trees:
         arrays = {
-            name: np.load(io.BytesIO(archive.read(f"{value['arrays']}/{name}.npy")), allow_pickle=False)
+            name: np.load(
+                io.BytesIO(archive.read(f"{value['arrays']}/{name}.npy")), allow_pickle=False
+            )
             for name in ("roots", "is_branch", "feature", "number")
         }
         return Trees.unpacked(tuple(value["names"]), **arrays)

@@ -135,7 +135,9 @@ class Trees:
         return dict(zip(self.names, (weights / max(weights.sum(), 1)).tolist(), strict=True))
 
 
-def matrix(features: dict[str, np.ndarray], names: Sequence[str], shape: tuple[int, ...]) -> np.ndarray:
+def matrix(
+    features: dict[str, np.ndarray], names: Sequence[str], shape: tuple[int, ...]
+) -> np.ndarray:
     """The named features, broadcast to `shape`, as the rows that `Trees.predict` takes."""
     x = np.empty((len(names), *shape), dtype=np.float32)
     for i, name in enumerate(names):

@@ -27,7 +27,7 @@ class Recipe:
         return fitting.fit_runtime(samples, self.learner, self.base, self.same_arch)
 
     def power(self, part: Part, samples: Samples) -> PowerModel:
-        rows = samples[np.flatnonzero(samples.has_power)]
+        rows = samples[samples.has_power]
         return fitting.fit_power(part, rows, self.learner, self.base and self.base.power)
 
 
@@ -44,8 +44,11 @@ class Validation:
 
 
 def has_enough_power(samples: Samples) -> bool:
-    powered = samples[np.flatnonzero(samples.has_power)]
-    return len(powered) >= fitting.MIN_POWER_ROWS and len(set(samples.folds(FOLDS)[samples.has_power])) > 2
+    powered = samples[samples.has_power]
+    return (
+        len(powered) >= fitting.MIN_POWER_ROWS
+        and len(set(samples.folds(FOLDS)[samples.has_power])) > 2
+    )
 
 
 def cross_validate(samples: Samples, recipe: Recipe, on_fold: Callable[[], None]) -> Validation:
@@ -54,7 +57,7 @@ def cross_validate(samples: Samples, recipe: Recipe, on_fold: Callable[[], None]
     out = {name: np.full(len(samples), np.nan) for name in (*names, "trust")}
     for fold in np.unique(folds):
         rows = np.flatnonzero(folds == fold)
-        train, test = samples[np.flatnonzero(folds != fold)], samples[rows]
+        train, test = samples[folds != fold], samples[rows]
         part = recipe.runtime(train)
         e, trust = part.estimate(test.p, test.k, gpu), part.trust(test.p)
         out["trust"][rows] = trust
@@ -82,27 +85,33 @@ def cross_validate(samples: Samples, recipe: Recipe, on_fold: Callable[[], None]
     errors = np.log(samples.runtime_us / runtime_us), np.log(samples.runtime_us / out["physics"])
     bounds = np.empty((2, len(samples)))
     for fold in np.unique(folds):
-        interval = fitting.fit_interval(e, *errors, shapes, np.flatnonzero(folds != fold))
+        interval = fitting.fit_interval(
+            e, *errors, shapes, np.flatnonzero((folds != fold) & samples.has_runtime)
+        )
         bounds[:, folds == fold] = np.array(interval.bounds(e, out["trust"]))[:, folds == fold]
     lo_us, hi_us = runtime_us * np.exp(bounds)
     return Validation(
         predictions(runtime_us, power_w, sustained_us).assign(lo_us=lo_us, hi_us=hi_us),
         predictions(out["physics"], out["plain_power"], out["plain_sustained"]),
-        fitting.fit_interval(e, *errors, shapes, np.arange(len(samples))),
+        fitting.fit_interval(e, *errors, shapes, np.flatnonzero(samples.has_runtime)),
         keep_runtime,
         keep_power,
         keep_time,
     )
 
 
-def predictions(runtime_us: np.ndarray, power_w: np.ndarray, sustained_us: np.ndarray) -> pd.DataFrame:
+def predictions(
+    runtime_us: np.ndarray, power_w: np.ndarray, sustained_us: np.ndarray
+) -> pd.DataFrame:
     energy_j = power_w * sustained_us * 1e-6
     return pd.DataFrame({"runtime_us": runtime_us, "power_w": power_w, "energy_j": energy_j})
 
 
 def final_part(samples: Samples, recipe: Recipe, validation: Validation) -> Part:
     """Fitted on all rows, with only the corrections that gained on held-out shapes."""
-    part = replace(recipe.runtime(samples), coverage=samples.coverage(), interval=validation.interval)
+    part = replace(
+        recipe.runtime(samples), coverage=samples.coverage(), interval=validation.interval
+    )
     if not validation.keep_runtime_trees:
         part = replace(part, trees=None)
     if not has_enough_power(samples):
@@ -111,7 +120,7 @@ def final_part(samples: Samples, recipe: Recipe, validation: Validation) -> Part
     model = replace(
         model,
         # fp16 switches more bits than bf16 does, so power is not shared between them.
-        coverage=samples[np.flatnonzero(samples.has_power)].coverage(share_dtypes=False),
+        coverage=samples[samples.has_power].coverage(share_dtypes=False),
         power_trees=model.power_trees if validation.keep_power_trees else None,
         time_trees=model.time_trees if validation.keep_time_trees else None,
     )

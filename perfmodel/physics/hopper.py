@@ -220,7 +220,10 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
         "write_share": d_bytes / (reads + d_bytes),
         "merged_share": merged / loads,
         "store_to_mainloop": store_us / mainloop_us,
-        "stride_remainder": remainder, "skewed": g.skewed,  "drift": drift, "split_write_share": split_output * writes / (reads + writes) * dram_us / time_us,
+        "stride_remainder": remainder,
+        "skewed": g.skewed,
+        "drift": drift,
+        "split_write_share": split_output * writes / (reads + writes) * dram_us / time_us,
     }
     return Estimate(
         time_us=time_us,

@@ -35,7 +35,17 @@ CONSTANTS = {
     "unaligned_us": Constant(1.0, 0.001, 50),
     "overlap": Constant(3.0, 1, 12),
 }
-_TILES = [(8, 64), (16, 128), (32, 64), (32, 256), (64, 64), (64, 128), (64, 256), (128, 192), (128, 256)]
+_TILES = [
+    (8, 64),
+    (16, 128),
+    (32, 64),
+    (32, 256),
+    (64, 64),
+    (64, 128),
+    (64, 256),
+    (128, 192),
+    (128, 256),
+]
 _TILES += [(n, m) for m, n in _TILES if m != n] + [(128, 128)]
 # Every tile twice: whole, and with k split until the SMs are busy.
 _TILE_M, _TILE_N = np.array(_TILES * 2, dtype=np.float64).T
@@ -49,7 +59,9 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     inputs = np.minimum(common["a_alignment"], common["b_alignment"])
     alignment = np.minimum(inputs, common["d_alignment"])
     unaligned = alignment < 16
-    load_cost = 1 + c["split_sector"] * (inputs < 32) + c["unaligned_load"] * unaligned * 16 / alignment
+    load_cost = (
+        1 + c["split_sector"] * (inputs < 32) + c["unaligned_load"] * unaligned * 16 / alignment
+    )
     sm_rate = p.peak_flop_per_us / gpu.sm_count * c["matrix_efficiency"]
     per_problem = np.broadcast_arrays(
         *(p.m, p.n, p.k, p.batch + 0 * k.variant),  # One row for each solution too.
@@ -74,7 +86,9 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     splitting = (split > 1) * c["split_us"]
     sm = soft_max(c["overlap"], matrix, loading, waiting, storing)
 
-    choices = np.array([sm, splitting, matrix, loading, waiting, storing, per_sm, split, outputs, rows])
+    choices = np.array(
+        [sm, splitting, matrix, loading, waiting, storing, per_sm, split, outputs, rows]
+    )
     best = (sm + splitting).argmin(axis=-1)
     chosen = np.take_along_axis(choices, best[None, ..., None], axis=-1)[..., 0]
     sm_us, split_us, matrix_us, l2_us, wait_us, store_us, per_sm, split, outputs, rows = chosen

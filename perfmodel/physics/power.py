@@ -11,13 +11,17 @@ CONSTANTS = {
     # Shares of the power limit.
     "base": Constant(0.2, 0.02, 0.8),
     "busy_sms": Constant(0.08, 0.002, 0.8),
-    "at_peak_rate": Constant(0.8, 0.02, 4),
+    "at_peak_rate": Constant(1.0, 0.02, 4),
     "at_limit": Constant(0.99, 0.7, 1.05),
     "padding_cost": Constant(0.3, 0.01, 1.5),  # A multiply by zero, against a real one.
-    "smem_pj_per_byte": Constant(2, 0.02, 100),
-    "l2_pj_per_byte": Constant(20, 0.2, 500),
+    "smem_pj_per_byte": Constant(5, 0.02, 100),
+    "l2_pj_per_byte": Constant(10, 0.2, 500),
     "dram_pj_per_byte": Constant(70, 2, 500),
-    "split_sector_cost": Constant(0.3, 0.005, 3),
+    "split_sector_cost": Constant(1.0, 0.005, 5),
+    "split_line_cost": Constant(0.6, 0.005, 5),
+    "write_cost": Constant(1.2, 0.3, 8),
+    "ramp_us": Constant(15, 0.05, 60),  # A kernel this long keeps its SMs busy half of the time.
+    "activity_exponent": Constant(0.95, 0.5, 1.3),
     # Under the limit, back-to-back launches are a little faster than a burst.
     "sustained_ratio": Constant(0.99, 0.8, 1.2),
     "slowdown": Constant(0.4, 0.005, 2),
@@ -34,17 +38,23 @@ class Load(NamedTuple):
 def dynamic_j(p: Problems, e: Estimate, gpu: Gpu, c: Constants) -> Array:
     flop = p.flop + c["padding_cost"] * (e.executed_flop - p.flop)
     matrix_j = flop / p.peak_flop_per_us * 1e-6 * c["at_peak_rate"] * gpu.power_limit_w
-    split_sector = np.minimum(e.features["a_alignment"], e.features["b_alignment"]) < 32
-    l2_pj = e.l2_bytes * c["l2_pj_per_byte"] * (1 + c["split_sector_cost"] * split_sector)
-    moved_pj = e.smem_bytes * c["smem_pj_per_byte"] + l2_pj + e.dram_bytes * c["dram_pj_per_byte"]
-    return matrix_j + moved_pj * 1e-12
+    smem_pj = e.smem_bytes * c["smem_pj_per_byte"]
+    alignment = np.minimum(e.features["a_alignment"], e.features["b_alignment"])
+    split = c["split_sector_cost"] * (alignment < 32) + c["split_line_cost"] * (alignment < 128)
+    l2_pj = e.l2_bytes * c["l2_pj_per_byte"] * (1 + split)
+    dram_pj = (e.dram_bytes + (c["write_cost"] - 1) * p.d_bytes) * c["dram_pj_per_byte"]
+    return matrix_j + (smem_pj + l2_pj + dram_pj) * 1e-12
 
 
 def load(p: Problems, e: Estimate, runtime_us: Array, gpu: Gpu, c: Constants) -> Load:
     unthrottled_us = runtime_us * c["sustained_ratio"]
-    working = e.busy_share * (1 - np.minimum(e.terms_us["latency"] / e.time_us, 1) / 2)
+    working = e.busy_share * runtime_us / (runtime_us + c["ramp_us"])
     dynamic_w = dynamic_j(p, e, gpu, c) / (unthrottled_us * 1e-6)
-    demand = c["base"] + c["busy_sms"] * working + dynamic_w / gpu.power_limit_w
+    demand = (
+        c["base"]
+        + c["busy_sms"] * working
+        + (dynamic_w / gpu.power_limit_w) ** c["activity_exponent"]
+    )
     drawn = soft_max(-_KNEE, demand, c["at_limit"])
     # The SM clock drops and the memory clock does not, so DRAM-bound work slows less.
     on_sm_clock = 1 - np.minimum(e.terms_us["dram"] / e.time_us, 1) ** 2

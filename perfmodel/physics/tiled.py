@@ -41,7 +41,9 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     per_sm = np.ceil(tiles / gpu.sm_count)
     waves = np.maximum(per_sm / resident, 1)
 
-    clocks = _read_clocks(tile, c) + c["step_clocks"] + c["row_clocks"] * np.minimum(tile, 32 / tile)
+    clocks = (
+        _read_clocks(tile, c) + c["step_clocks"] + c["row_clocks"] * np.minimum(tile, 32 / tile)
+    )
     smem_us = per_sm * steps * warps * clocks / gpu.clock_mhz
     # Nothing is prefetched, so every step waits for its loads, and a first touch goes to DRAM.
     first_touch = np.minimum((tiles_m + tiles_n) * p.batch / tiles, 1)
@@ -49,8 +51,9 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     wait_us = c["cached_latency_us"] + cold * c["dram_latency_us"]
     chain_us = waves * (steps * (wait_us + tile * c["multiply_latency_us"]) + c["wave_us"])
     starts_us = per_sm * c["block_us"]
-    side = np.sqrt(gpu.sm_count * resident) * tile
-    traffic = dram_bytes(p, side, side, gpu, 0.5)
+    # Blocks walk along rows of tiles, so every band of rows reads all of B.
+    band = np.maximum(gpu.sm_count * resident / tiles_n, 1) * tile
+    traffic = dram_bytes(p, band, p.n, gpu, 0.6)
     dram_us = traffic / (gpu.dram_gbps * 1e3)
     time_us = c["launch_us"] + soft_max(c["overlap"], smem_us, chain_us, starts_us, dram_us)
 

@@ -24,6 +24,11 @@ from perfmodel.sweep.job import MODES, Job
 FORMAT_VERSION = 1
 MAX_JOBS = 2_000_000
 _TRIES_PER_SHAPE = 10_000
+_SIZES: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "unaligned": {"multiple": 1, "max_gflop": 60},
+    "batched": {"m": [1, 4096], "n": [32, 4096], "k": [32, 4096], "batch": [2, 512]},
+}
 _RANGE_KEYS = ("m", "n", "k")
 _MULTIPLE_KEYS = ("multiple", "m_multiple")
 _LIMIT_KEYS = ("min_gflop", "max_gflop", "max_gb")
@@ -75,6 +80,32 @@ def read_plan(name: str | Path, mode: str | None = None) -> Plan:
     if "counters" in plan.modes and len(plan.modes) > 1:
         raise PerfmodelError(f"{path}: the counters mode needs a plan of its own")
     return plan
+
+
+def coverage_plan(
+    backend: str, dtype: str, layout: str, sizes: str = "plain", mode: str | None = None
+) -> Plan:
+    """Seeded shapes for one combination that a model lacks."""
+    pool, dtype = backends.get(backend).pool(), parse_dtype(dtype)
+    if sizes not in _SIZES:
+        raise unknown("--sizes", sizes, _SIZES)
+    group = {"count": 1500 if len(pool) == 1 else 200, "multiple": 16, **_SIZES[sizes]}
+    if layout.lower().startswith("n") and sizes != "unaligned":
+        group["m_multiple"] = 16
+    if dtype in ("fp32", "fp64"):
+        group["max_gflop"] = 1 if backend == "tiled" else 40
+    sweep: dict[str, Any] = {
+        "backends": [backend],
+        "dtypes": [dtype],
+        "layouts": [layout],
+        "shapes": [group],
+    }
+    if mode in ("energy", "counters"):
+        group["count"] = 400
+        sweep["sample"] = 1
+    values = {"sweep": [sweep]}
+    mode = _parse_mode(mode) if mode else None
+    return Plan("--backend", mode, values, _plan_jobs(values, 132, "--backend", trial=True))
 
 
 def shard(jobs: list[Job], index: int, count: int) -> list[Job]:

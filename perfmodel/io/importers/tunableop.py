@@ -4,6 +4,8 @@ import re
 
 import pandas as pd
 
+from perfmodel.core.errors import PerfmodelError
+from perfmodel.core.problem import DTYPE_BYTES
 from perfmodel.io import files, tunableop
 from perfmodel.io.importers.base import Source
 
@@ -21,10 +23,13 @@ def read(source: Source) -> pd.DataFrame:
             continue
         if len(cells) < 4 or not cells[3]:
             raise source.error(number, "no time. An untuned file is input for perfmodel report")
-        row = tunableop.problem_columns(cells[0], cells[1])
+        try:
+            row = tunableop.problem_columns(cells[0], cells[1])
+        except PerfmodelError as error:
+            raise source.error(number, error) from None
         solution = _SOLUTION.fullmatch(cells[2])
-        if row is None or not (solution or cells[2].lower() == "default"):
-            source.skipped["an unsupported type, operator or solution"] += 1
+        if row["dtype"] not in DTYPE_BYTES or not (solution or cells[2].lower() == "default"):
+            source.skipped["an unsupported type or solution"] += 1
             continue
         if solution:
             backend = solution[1].lower()

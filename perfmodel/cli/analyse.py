@@ -1,0 +1,127 @@
+"""`report`, `roofline` and `serve`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from perfmodel.cli import inputs, options
+from perfmodel.cli.options import Format
+from perfmodel.cli.output import note, printable, show
+from perfmodel.core.errors import PerfmodelError
+
+if TYPE_CHECKING:
+    from perfmodel.model import Model
+
+Gpus = Annotated[list[str] | None, Option("--gpu", help="Repeat it, or use commas, to compare.")]
+Models = Annotated[list[Path] | None, Option("--model", help="A model of your own. Repeatable.")]
+
+
+def _items(values: list[str] | None) -> list[str]:
+    return [item.strip() for value in values or () for item in value.split(",") if item.strip()]
+
+
+def _open_models(gpus: list[str], paths: list[Path] | None) -> list["Model"]:
+    models = [inputs.open_model(gpu, None) for gpu in gpus]
+    return models + [inputs.open_model(None, path) for path in paths or ()] or [
+        inputs.open_model(None, None)
+    ]
+
+
+def report(
+    file: Annotated[Path, Argument(help="A table of shapes, a trace, a log or a config.json.")],
+    gpu: Gpus = None,
+    model: Models = None,
+    tokens: Annotated[
+        list[int] | None, Option(min=1, help="For a config.json: tokens in one pass. Repeatable.")
+    ] = None,
+    tp: Annotated[
+        int,
+        Option("--tp", "--tensor-parallel", min=1, help="For a config.json: GPUs that share it."),
+    ] = 1,
+    dtype: Annotated[str | None, Option(help="For a config.json, or a table with none.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Also write an .html page.")
+    ] = None,
+    form: options.OutputFormat = Format.table,
+) -> None:
+    """List a workload's GEMMs with their time, energy, bottleneck and best kernel."""
+    import perfmodel
+    from perfmodel.io.atomic import replacing
+    from perfmodel.io.text import to_text
+
+    if output and output.suffix.lower() not in (".html", ".htm"):
+        raise PerfmodelError(f"-o {output}: the page's name must end in .html")
+    models = _open_models(_items(gpu), model)
+    workload = perfmodel.read_workload(file, tokens=tokens or None, tensor_parallel=tp, dtype=dtype)
+    result = perfmodel.report(workload, models)
+    if output:
+        from perfmodel.plots.page import report_page
+
+        with replacing(output) as scratch:
+            scratch.write_text(report_page(result, f"GEMMs of {file.name}"), encoding="utf-8")
+    if form == Format.table:
+        print(printable(repr(result)))
+    else:
+        show(result.table, form)
+        note(to_text(result.readable_totals()), *result.notes)
+
+
+def roofline(
+    file: Annotated[
+        Path | None, Argument(help="Measured or predicted rows. Bare shapes get predictions.")
+    ] = None,
+    output: Annotated[Path, Option("--output", "-o", help="A .png, .svg or .pdf.")] = Path(
+        "roofline.png"
+    ),
+    gpu: Gpus = None,
+    model: Models = None,
+    dtype: Annotated[
+        list[str] | None, Option(help="The roofs to draw. Default: the rows'.")
+    ] = None,
+    color: Annotated[str | None, Option(help="tile, power, efficiency or gpu.")] = None,
+    energy: Annotated[bool, Option("--energy", help="Plot GFLOP/J in place of speed.")] = False,
+) -> None:
+    """Draw a roofline plot."""
+    import pandas as pd
+
+    from perfmodel import plots
+    from perfmodel.core import schema
+    from perfmodel.io.descriptions import find_beside
+    from perfmodel.io.tables import read_table
+    from perfmodel.model import as_model
+    from perfmodel.plots import style
+
+    style.check_figure_path(output)
+    dtypes = _items(dtype)
+    points = schema.normalize(read_table(file), dtype=next(iter(dtypes), "bf16")) if file else None
+    if file and points is not None and "gpu" in points and not (gpu or model):
+        models = [as_model(find_beside(name, [file])) for name in points["gpu"].dropna().unique()]
+    else:
+        models = _open_models(_items(gpu), model)
+    if points is not None and not {"runtime_us", "pred_runtime_us", "energy_j"} & set(points):
+        points = pd.concat([m.predict(points).assign(gpu=m.gpu.name) for m in models])
+    color = color or ("gpu" if len(models) > 1 else "tile")
+    ax = style.detached_axes()
+    plots.save(
+        plots.roofline(models, points, dtype=dtypes, color=color, energy=energy, ax=ax), output
+    )
+    note(f"Wrote {output}")
+
+
+def serve(
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535)] = 8000,
+    model: Models = None,
+) -> None:
+    """Serve advice as JSON, with a page to try it on."""
+    try:
+        import uvicorn
+
+        from perfmodel.server.app import create_app
+    except ImportError as error:
+        raise PerfmodelError(
+            f"{error.name} is missing. In perfmodel's checkout, run: pip install '.[serve]'"
+        ) from None
+    own = [inputs.open_model(None, path) for path in model or ()]
+    uvicorn.run(create_app(own, host), host=host, port=port, access_log=False)

@@ -1,0 +1,117 @@
+"""`predict`, `advise` and `explain`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from perfmodel.cli import inputs, options
+from perfmodel.cli.options import Format, Objective
+from perfmodel.cli.output import note, printable, show
+from perfmodel.core.errors import PerfmodelError
+
+
+def predict(
+    shapes: options.Shapes,
+    gpu: options.GpuName = None,
+    model: options.ModelPath = None,
+    dtype: options.Dtype = None,
+    layout: options.Layout = "tn",
+    batch: options.Batch = 1,
+    backend: options.BackendName = None,
+    tile: options.Tile = None,
+    cluster: options.Cluster = None,
+    schedule: options.Schedule = None,
+    solution: options.Solution = None,
+    form: options.OutputFormat = Format.table,
+) -> None:
+    """Predict each row's runtime and energy. With no kernel, the library's default."""
+    from perfmodel.advice import wording
+    from perfmodel.model import default_dtype
+
+    rows = inputs.problem_rows(shapes, batch, dtype or default_dtype(backend), layout)
+    for name, value in inputs.kernel_settings(backend, tile, cluster, schedule, solution).items():
+        rows[name] = rows[name].astype(object).fillna(value) if name in rows else value
+    table = inputs.open_model(gpu, model).predict(rows)
+    show(table, form, wording.readable)
+    note(*wording.caveats(table))
+
+
+def advise(
+    shapes: options.Shapes,
+    gpu: options.GpuName = None,
+    model: options.ModelPath = None,
+    dtype: options.Dtype = None,
+    layout: options.Layout = "tn",
+    batch: options.Batch = 1,
+    top: options.Top = 5,
+    objective: options.ObjectiveName = Objective.runtime,
+    sustained: Annotated[
+        bool, Option("--sustained", help="Rank runtime under back-to-back launches.")
+    ] = False,
+    backend: options.BackendName = None,
+    candidates: options.Candidates = None,
+    emit: Annotated[
+        str | None, Option(help="Print the pick as cutlass, profiler, triton or override.")
+    ] = None,
+    form: options.OutputFormat = Format.table,
+) -> None:
+    """Rank the kernels for each problem."""
+    from perfmodel.advice import wording
+    from perfmodel.model import default_dtype
+
+    dtype = dtype or default_dtype(backend)
+    problem = inputs.single_problem(shapes, batch, dtype, layout)
+    chosen = inputs.open_model(gpu, model)
+    settings: dict[str, Any] = {"objective": objective.value, "sustained": sustained}
+    settings |= {"backend": backend, "candidates": candidates}
+    if emit:
+        print(
+            chosen.emit(inputs.problem_rows(shapes, batch, dtype, layout), emit, **settings), end=""
+        )
+    elif problem is None:
+        rows = inputs.problem_rows(shapes, batch, dtype, layout)
+        table = chosen.advise_table(rows, top=top, **settings)
+        show(table, form, wording.readable)
+        note(*wording.caveats(table), *(f"Left out: {why}" for why in table.attrs["left_out"]))
+    else:
+        advice = chosen.advise(**asdict(problem), top=top, **settings)
+        if form == Format.table:
+            print(printable(repr(advice)))
+        else:
+            show(advice.to_frame(), form)
+            note(advice.verdict, *advice.notes)
+
+
+def explain(
+    shapes: Annotated[list[str], Argument(metavar="M N K")],
+    gpu: options.GpuName = None,
+    model: options.ModelPath = None,
+    dtype: options.Dtype = None,
+    layout: options.Layout = "tn",
+    batch: options.Batch = 1,
+    backend: options.BackendName = None,
+    tile: options.Tile = None,
+    cluster: options.Cluster = None,
+    schedule: options.Schedule = None,
+    solution: options.Solution = None,
+    form: options.OutputFormat = Format.table,
+) -> None:
+    """Say why a kernel takes its time, and which nearby sizes are faster."""
+    import pandas as pd
+
+    from perfmodel.model import default_dtype
+
+    problem = inputs.single_problem(shapes, batch, dtype or default_dtype(backend), layout)
+    if problem is None:
+        raise PerfmodelError("explain takes three sizes, M N K")
+    kernel = inputs.kernel_settings(backend, tile, cluster, schedule, solution)
+    explanation = inputs.open_model(gpu, model).explain(**asdict(problem), **kernel)
+    if form == Format.table:
+        print(printable(repr(explanation)))
+        return
+    row = explanation.to_dict()
+    if form == Format.csv:
+        row["nearby"] = json.dumps(row["nearby"])
+    show(pd.DataFrame([row]), form)

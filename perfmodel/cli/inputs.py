@@ -1,0 +1,85 @@
+"""Turning arguments into models, problems and kernels."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from perfmodel.core.errors import PerfmodelError
+from perfmodel.core.problem import Problem
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from perfmodel.model import Model
+
+
+def open_model(gpu: str | None, path: Path | None) -> "Model":
+    from perfmodel.core.gpu import find_gpu
+    from perfmodel.model import load
+
+    if path is None:
+        if gpu is None:
+            raise PerfmodelError("choose a model with --gpu (see `perfmodel gpus`) or --model")
+        find_gpu(gpu)
+        return load(gpu)
+    model = load(path)
+    if gpu is not None and find_gpu(gpu).name != model.gpu.name:
+        raise PerfmodelError(f"--gpu says {gpu}, but --model {path} is for {model.gpu.name}")
+    return model
+
+
+def single_problem(words: list[str], batch: int, dtype: str, layout: str) -> Problem | None:
+    """None if the arguments name a file."""
+    for word in words:
+        if re.match(r"--|-[a-z]", word):
+            raise PerfmodelError(f"no such option: {word}")
+    if len(words) == 1 and (Path(words[0]).exists() or not words[0].isdigit()):
+        return None
+    if len(words) != 3:
+        raise PerfmodelError(f"give three sizes M N K, or one file, not {' '.join(words)}")
+    m, n, k = map(_number, words)
+    return Problem.parse(m, n, k, batch, dtype, layout)
+
+
+def _number(word: str) -> Any:
+    try:
+        value = float(word)
+    except ValueError:
+        return word
+    return int(value) if value.is_integer() and abs(value) < 1e15 else value
+
+
+def problem_rows(words: list[str], batch: int, dtype: str, layout: str) -> "pd.DataFrame":
+    """A normalized table. The options stand in for what a file leaves out."""
+    from perfmodel.core import schema
+    from perfmodel.io.tables import read_table
+
+    if problem := single_problem(words, batch, dtype, layout):
+        return schema.problem_table(problem)
+    return schema.normalize(read_table(words[0]), batch=batch, dtype=dtype, layout=layout)
+
+
+def kernel_settings(
+    backend: str | None,
+    tile: str | None,
+    cluster: str | None,
+    schedule: str | None,
+    solution: str | None,
+) -> dict[str, Any]:
+    """The kernel columns that the options state."""
+    settings: dict[str, Any] = {"backend": backend, "schedule": schedule, "solution": solution}
+    for name, text, axes in ("tile", tile, "mnk"), ("cluster", cluster, "mn"):
+        if text is not None:
+            if not re.fullmatch(
+                rf"[1-9]\d{{0,8}}(x[1-9]\d{{0,8}}){{0,{len(axes) - 1}}}", text.lower()
+            ):
+                example = "128x256x64" if name == "tile" else "2x1"
+                raise PerfmodelError(f"--{name} takes sizes such as {example}, not {text!r}")
+            sizes = map(int, text.lower().split("x"))
+            settings |= {f"{name}_{axis}": size for axis, size in zip(axes, sizes, strict=False)}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def refuse_overwrite(path: Path, force: bool) -> None:
+    if path.exists() and not force:
+        raise PerfmodelError(f"{path} exists. Choose another name, or replace it with --force")

@@ -1,0 +1,127 @@
+"""`import`, `train`, `evaluate` and `gpus`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from perfmodel.cli import inputs, options
+from perfmodel.cli.options import Format, Learner
+from perfmodel.cli.output import note, printable, show
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Base = Annotated[str | None, Option(help="A shipped GPU's model, or a model file, to start from.")]
+DataGpu = Annotated[
+    str | None, Option("--gpu", help="The card's name or description, if the rows do not name it.")
+]
+
+
+def import_(
+    files: Annotated[list[Path], Argument(help="Other tools' results, tables or journals.")],
+    output: Annotated[Path, Option("--output", "-o", help="A .parquet or .csv table.")],
+    gpu: DataGpu = None,
+    dtype: Annotated[str | None, Option(help="For files that do not state it.")] = None,
+    time_unit: Annotated[
+        str | None, Option(help="ns, us, ms or s, for a time column that does not state it.")
+    ] = None,
+    shapes: Annotated[
+        Path | None, Option(help="For Nsight Compute output: a table of its GEMMs, in order.")
+    ] = None,
+    force: options.Force = False,
+) -> None:
+    """Convert and join measurements into one table. The format is recognised."""
+    from perfmodel.core.gpu import find_gpu
+    from perfmodel.io.descriptions import keep_beside
+    from perfmodel.io.importers import import_files
+    from perfmodel.io.tables import check_table_path, write_table
+
+    check_table_path(output)
+    inputs.refuse_overwrite(output, force)
+    imported = import_files(files, gpu, dtype=dtype, time_unit=time_unit, shapes=shapes)
+    write_table(imported.table, output)
+    if gpu and gpu.endswith(".toml"):
+        keep_beside(find_gpu(gpu), output)
+    counts = imported.table["status"].value_counts()
+    note(
+        *(f"{path}: {name}" for path, name in imported.formats.items()),
+        f"Wrote {output}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items()),
+        *(f"Left out {count:,}: {reason}" for reason, count in imported.skipped.items()),
+    )
+
+
+def train(
+    output: Annotated[Path, Option("--output", "-o", help="The model file to write.")],
+    data: Annotated[
+        list[Path] | None, Argument(help="Tables, or folders of Parquet files.")
+    ] = None,
+    gpu: DataGpu = None,
+    learner: options.LearnerName = Learner.boosted,
+    base: Base = None,
+    form: options.OutputFormat = Format.table,
+) -> None:
+    """Fit a model, and print its errors on held-out shapes."""
+    import perfmodel
+    from perfmodel.evaluation.reports import readable
+    from perfmodel.models.storage import check_target
+
+    check_target(output)
+    model = perfmodel.train(data or (), gpu=gpu, learner=learner.value, base=base)
+    model.save(output)
+    show(model.accuracy(), form, readable)
+    note(*model.fitted.notes, f"Wrote {output}")
+
+
+def evaluate(
+    data: Annotated[list[Path], Argument(help="Tables, or folders of Parquet files.")],
+    gpu: Annotated[
+        str | None, Option(help="Score this GPU's shipped model, in place of cross-validating.")
+    ] = None,
+    model: Annotated[
+        Path | None, Option(help="Score this model, in place of cross-validating.")
+    ] = None,
+    cross_validate: Annotated[
+        bool, Option("--cross-validate", help="Cross-validate, with --gpu only naming the card.")
+    ] = False,
+    learner: options.LearnerName = Learner.boosted,
+    base: Base = None,
+    form: options.OutputFormat = Format.table,
+) -> None:
+    """Print errors beside the baselines: cross-validated by whole shapes, or of a given model."""
+    import perfmodel
+    from perfmodel.model import shipped_path
+
+    scores_model = model or (gpu and shipped_path(gpu) and not (cross_validate or base))
+    given = inputs.open_model(gpu, model) if scores_model else None
+    table = perfmodel.evaluate(data, model=given, gpu=gpu, learner=learner.value, base=base)
+    show(table, form, _main_baselines)
+    note(*table.attrs["notes"])
+
+
+def _main_baselines(table: "pd.DataFrame") -> "pd.DataFrame":
+    """The model on every scope, and the baselines on each backend's largest."""
+    from perfmodel.evaluation.reports import SCOPE_COLUMNS, readable
+
+    largest = table.drop_duplicates(["backend", "family"])[SCOPE_COLUMNS].assign(main=True)
+    main = table.merge(largest, how="left")["main"].notna()
+    return readable(table[main | (table["method"] == "model")])
+
+
+def gpus(
+    gpu: Annotated[str | None, Option(help="Show everything that this GPU's model covers.")] = None,
+    model: options.ModelPath = None,
+    form: options.OutputFormat = Format.table,
+) -> None:
+    """List the GPUs, what their models cover, and their errors on held-out shapes."""
+    from perfmodel.evaluation.reports import overview
+    from perfmodel.model import catalogue
+
+    if not (gpu or model):
+        show(catalogue(), form, overview)
+        if form == Format.table:
+            note("`perfmodel gpus --gpu NAME` gives each layout's errors, and credits the data.")
+    elif form == Format.table:
+        print(printable(repr(inputs.open_model(gpu, model))))
+    else:
+        show(inputs.open_model(gpu, model).accuracy(), form)

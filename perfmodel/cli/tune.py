@@ -1,0 +1,143 @@
+"""`tune` and `calibrate`: commands that measure, and use a model too."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from perfmodel.cli import inputs, options
+from perfmodel.cli.collect import summarise
+from perfmodel.cli.options import Format, Learner, Objective
+from perfmodel.cli.output import note, show
+from perfmodel.core.errors import PerfmodelError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MEASURING_SHARE = 0.75  # Of calibrate's budget. Training takes the rest.
+
+
+def tune(
+    shapes: options.Shapes,
+    gpu: Annotated[str | None, Option(help="Default: the model of the card that is found.")] = None,
+    model: options.ModelPath = None,
+    dtype: options.Dtype = None,
+    layout: options.Layout = "tn",
+    batch: options.Batch = 1,
+    top: options.Top = 5,
+    objective: options.ObjectiveName = Objective.runtime,
+    backend: options.BackendName = None,
+    candidates: options.Candidates = None,
+    output: Annotated[
+        Path, Option("--output", "-o", help="The table that the rows are added to.")
+    ] = Path("tuned.parquet"),
+    device: options.Device = "0",
+    cache: options.Cache = None,
+    form: options.OutputFormat = Format.table,
+) -> None:
+    """Measure the top advised kernels on this machine's GPU, and rank them by the result."""
+    from perfmodel.advice.ranking import Goal
+    from perfmodel.core.schema import PROBLEM_COLUMNS
+    from perfmodel.model import default_dtype
+    from perfmodel.progress import show_progress
+    from perfmodel.sweep import tuning
+    from perfmodel.sweep.build import default_cache
+    from perfmodel.sweep.run import Options, run_sweep
+    from perfmodel.sweep.workers import common_gpu, open_workers
+
+    rows = inputs.problem_rows(shapes, batch, dtype or default_dtype(backend), layout)
+    chosen = inputs.open_model(gpu, model) if gpu or model else None
+    goal = Goal(objective.value)
+    with open_workers(chosen.gpu.vendor if chosen else "nvidia", device) as workers:
+        card = common_gpu(workers)
+        chosen = chosen or inputs.open_model(card.name, None)
+        if chosen.gpu.name != card.name:
+            note(f"The advice is from {chosen.gpu.name}'s model, and this GPU is {card.name}.")
+        table = chosen.advise_table(
+            rows, top=top, objective=goal.objective, backend=backend, candidates=candidates
+        )
+        jobs = tuning.row_jobs(table, "energy" if goal.needs_power else "runtime")
+        with show_progress() as progress:
+            settings = Options(cache_dir=cache or default_cache())
+            summary = run_sweep(jobs, output, workers, settings, progress)
+    summarise(summary, output)
+    table = tuning.with_measurements(table, jobs, output).rename(columns={"rank": "pred_rank"})
+    cost = (
+        goal.cost(table["sustained_us"], table["power_w"])
+        if goal.needs_power
+        else table["runtime_us"]
+    )
+    by_problem = cost.groupby([table[name] for name in PROBLEM_COLUMNS], sort=False)
+    table = table.assign(
+        rank=by_problem.rank(method="first").astype("Int64"), order=by_problem.ngroup()
+    )
+    show(table.sort_values(["order", "rank"]).drop(columns="order"), form, _beside)
+
+
+def _beside(table: "pd.DataFrame") -> "pd.DataFrame":
+    from perfmodel.advice.wording import kernel_names
+
+    error = table["pred_runtime_us"] / table["runtime_us"] - 1
+    columns = {
+        "kernel": kernel_names(table),
+        "measured (us)": table["runtime_us"],
+        "predicted (us)": table["pred_runtime_us"],
+        "error": error.map("{:+.1%}".format, "ignore"),
+        "predicted rank": table["pred_rank"],
+        "measured (mJ)": table["energy_j"] * 1e3,
+        "failure": table["reason"],
+    }
+    return table[["m", "n", "k", "rank"]].assign(**columns).dropna(axis=1, how="all")
+
+
+def calibrate(
+    output: Annotated[
+        Path, Option("--output", "-o", help="The model. Its rows go beside it, in a .parquet file.")
+    ],
+    budget: Annotated[float, Option(min=10, help="Seconds for measuring and training.")] = 300,
+    dtype: Annotated[str | None, Option(help="Default: bf16, or fp16 on older cards.")] = None,
+    cutlass: Annotated[
+        bool, Option("--cutlass", help="On Hopper, add the CUTLASS kernels. Their build is extra.")
+    ] = False,
+    learner: options.LearnerName = Learner.boosted,
+    device: options.Device = "0",
+    cache: options.Cache = None,
+) -> None:
+    """From a bare NVIDIA card to a trained model and its accuracy, within a time budget."""
+    from dataclasses import replace
+
+    import perfmodel
+    from perfmodel.core.problem import parse_dtype
+    from perfmodel.models.storage import check_target
+    from perfmodel.progress import show_progress
+    from perfmodel.sweep.build import default_cache
+    from perfmodel.sweep.plan import read_plan
+    from perfmodel.sweep.run import Options, run_sweep
+    from perfmodel.sweep.workers import common_gpu, open_workers
+
+    deadline = time.monotonic() + _MEASURING_SHARE * budget
+    data = output.with_suffix(".parquet")
+    check_target(output)
+    if data == output:
+        raise PerfmodelError(f"-o names the model, such as {output.stem}.model")
+    with open_workers("nvidia", device) as workers, show_progress() as progress:
+        card = common_gpu(workers)
+        if cutlass and card.arch != "sm_90":
+            raise PerfmodelError(f"--cutlass needs a Hopper GPU, and this is {card.title}")
+        name = parse_dtype(dtype or ("bf16" if "bf16" in card.peak_tflops else "fp16"))
+        card.peak_flops(name)
+        plans = ["quick", "runtime"] if cutlass else ["quick"]
+        seconds = max(deadline - time.monotonic(), 1) / len(plans)
+        for plan in plans:
+            jobs = [
+                replace(j, problem=replace(j.problem, dtype=name))
+                for j in read_plan(plan).jobs(card)
+            ]
+            settings = Options(budget_s=seconds, cache_dir=cache or default_cache())
+            summarise(run_sweep(jobs, data, workers, settings, progress), data)
+    base = perfmodel.load("h100") if cutlass else None
+    model = perfmodel.train(data, learner=learner.value, base=base)
+    model.save(output)
+    print(repr(model))
+    note(f"Wrote {output}. Use it with --model {output}")

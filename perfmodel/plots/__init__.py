@@ -1,0 +1,23 @@
+"""Figures. Each function takes optional matplotlib axes, and returns the axes that it drew on."""
+
+from perfmodel.plots.charts import (
+    energy_front,
+    feature_importance,
+    predicted_vs_measured,
+    runtime_vs_m,
+    tile_map,
+    time_shares,
+)
+from perfmodel.plots.roofs import roofline
+from perfmodel.plots.style import save
+
+__all__ = [
+    "energy_front",
+    "feature_importance",
+    "predicted_vs_measured",
+    "roofline",
+    "runtime_vs_m",
+    "save",
+    "tile_map",
+    "time_shares",
+]

@@ -1,0 +1,147 @@
+"""Roofline plots, for speed and for energy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+
+from perfmodel.core import schema
+from perfmodel.core.errors import PerfmodelError, unknown
+from perfmodel.core.gpu import find_gpu
+from perfmodel.core.problem import flop, operand_bytes, parse_dtype
+from perfmodel.model import AnyModel, as_models
+from perfmodel.models.fitted import Fitted
+from perfmodel.plots import style
+
+COLOURINGS = ("tile", "power", "efficiency", "gpu")
+_ROOF_COLOURS = ("#222222", "#c0392b", "#1f618d", "#1e8449", "#7d3c98", "#b9770e", "#117a8b")
+_MAX_TILES = 12
+
+
+def roofline(
+    gpus: AnyModel | Sequence[AnyModel],
+    points: pd.DataFrame | None = None,
+    *,
+    dtype: str | Sequence[str] | None = None,
+    color: str = "tile",
+    energy: bool = False,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each GPU's roofs, with measured (`runtime_us`) and predicted (`pred_runtime_us`) points.
+
+    `dtype` chooses the roofs; by default they are the points'. `energy` plots GFLOP/J.
+    """
+    if color not in COLOURINGS:
+        raise unknown("colouring", color, COLOURINGS)
+    models = [model.fitted for model in as_models(gpus)]
+    dots = _dots(points, models, energy) if points is not None else None
+    if dtype:
+        dtypes = [parse_dtype(d) for d in ([dtype] if isinstance(dtype, str) else dtype)]
+    elif dots is not None:
+        dtypes = list(dots["dtype"].unique())
+    else:
+        dtypes = [next(iter(models[0].achieved_tflops or models[0].gpu.peak_tflops))]
+    roofs = [(m, d) for m in models for d in dtypes if d in m.gpu.peak_tflops]
+    if not roofs:
+        models[0].gpu.peak_flops(dtypes[0])
+
+    # The view always takes in the ridges, wherever the points are.
+    marks = [m.gpu.peak_flops(d) / m.gpu.dram_gbps / 1e9 for m, d in roofs]
+    reach = [min(marks) / 30, max(marks) * 8]
+    if dots is not None:
+        reach += [dots["x"].min() / 1.6, dots["x"].max() * 1.6]
+    ax = style.axes(ax)
+    heights = _draw_roofs(ax, roofs, (min(reach), max(reach)), energy)
+    if dots is not None:
+        _draw_dots(ax, dots, color)
+        heights += [dots["y"].min(), dots["y"].max()]
+    ax.set(xlim=(min(reach), max(reach)), ylim=(min(heights) / 1.6, max(heights) * 1.8))
+    y_label = "Energy efficiency (GFLOP/J)" if energy else "Speed (TFLOP/s)"
+    style.log_axes(ax, "Arithmetic intensity (FLOP per operand byte)", y_label)
+    ax.set_title(style.plain(", ".join(m.gpu.title for m in models)))
+    style.legend_beside(ax)
+    return ax
+
+
+def _dots(points: pd.DataFrame, models: list[Fitted], energy: bool) -> pd.DataFrame:
+    table = schema.normalize(points).reset_index(drop=True)
+    work = flop(table["m"], table["n"], table["k"], table["batch"])
+    gpus = table["gpu"].fillna(models[0].gpu.name) if "gpu" in table else models[0].gpu.name
+    dots = pd.DataFrame({"dtype": table["dtype"], "gpu": gpus, "tile": style.tile_names(table)})
+    dots["x"] = dots["roof_us"] = np.nan
+    cards = {model.gpu.name: model.gpu for model in models}
+    for (name, dtype), rows in table.groupby([dots["gpu"], "dtype"]):
+        gpu = cards.get(name) or find_gpu(name)
+        moved = operand_bytes(*(rows[c].astype(float) for c in ("m", "n", "k", "batch")), dtype)
+        dots.loc[rows.index, "x"] = work[rows.index] / moved
+        seconds = np.maximum(work[rows.index] / gpu.peak_flops(dtype), moved / gpu.dram_gbps / 1e9)
+        dots.loc[rows.index, "roof_us"] = seconds * 1e6
+
+    kinds = []
+    for kind, prefix in ("measured", ""), ("predicted", "pred_"):
+        runtime_us, power_w, energy_j = (
+            schema.numbers(table, prefix + name) if prefix + name in table else np.nan
+            for name in ("runtime_us", "power_w", "energy_j")
+        )
+        y = work / energy_j / 1e9 if energy else work / runtime_us / 1e6
+        columns = {"y": y, "power": power_w, "efficiency": 100 * dots["roof_us"] / runtime_us}
+        good = np.isfinite(y) & (y > 0) & (schema.succeeded(table) | bool(prefix))
+        kinds.append(dots.assign(kind=kind, **columns)[good])
+    if not any(map(len, kinds)):
+        wanted = "energy_j" if energy else "runtime_us"
+        source = points.attrs.get("source", "the table")
+        raise PerfmodelError(f"{source} has no row with {wanted} or pred_{wanted} to plot")
+    return pd.concat(kinds, ignore_index=True)
+
+
+def _draw_roofs(
+    ax: Axes, roofs: list[tuple[Fitted, str]], reach: tuple[float, float], energy: bool
+) -> list[float]:
+    heights = []
+    for i, (model, dtype) in enumerate(roofs):
+        gpu, colour = model.gpu, _ROOF_COLOURS[i % len(_ROOF_COLOURS)]
+        scale = 1e3 / gpu.power_limit_w if energy else 1.0
+        lines = [("datasheet", "-", gpu.peak_tflops[dtype], gpu.dram_gbps)]
+        if dtype in model.achieved_tflops and model.achieved_gbps:
+            lines.append(("measured", "--", model.achieved_tflops[dtype], model.achieved_gbps))
+        for kind, dashes, tflops, gbps in lines:
+            ridge = tflops * 1e3 / gbps
+            x = np.array([reach[0], ridge, reach[1]])
+            y = np.minimum(tflops, x * gbps / 1e3) * scale
+            label = f"{gpu.name} {dtype}, {kind}\n{tflops:,.4g} TFLOP/s, {gbps / 1e3:.3g} TB/s"
+            label += f" at {gpu.power_limit_w:g} W" if energy else ""
+            label += f"\nridge at {ridge:.0f} FLOP/B" if kind == "datasheet" else ""
+            marker = "D" if kind == "datasheet" else ""
+            ax.plot(
+                x, y, dashes, color=colour, lw=1.4, marker=marker, ms=5, markevery=[1], label=label
+            )
+            heights += [y[0], y[-1]]
+    return heights
+
+
+def _draw_dots(ax: Axes, dots: pd.DataFrame, color: str) -> None:
+    look = style.marker_style(len(dots))
+    dots = dots.sample(frac=1, random_state=0)  # So that no colour buries the others.
+    if color in ("tile", "gpu"):
+        common = sorted(dots[color].value_counts().index[:_MAX_TILES], key=lambda s: (len(s), s))
+        palette = dict(zip(common, style.COLOURS, strict=False))
+        colours = np.array([palette.get(name, (0.6, 0.6, 0.6, 1)) for name in dots[color]])
+        others = {"other tiles": (0.6, 0.6, 0.6, 1)} if len(common) < dots[color].nunique() else {}
+        for name, colour in (palette | others).items():
+            ax.plot([], [], "s", color=colour, label=style.plain(name))
+    else:
+        if dots[color].isna().all():
+            raise PerfmodelError(f"no point has a {color} to colour by")
+        scale = ScalarMappable(Normalize(dots[color].min(), dots[color].max()), "viridis")
+        colours = scale.to_rgba(dots[color].to_numpy())
+        colours[dots[color].isna()] = (0.6, 0.6, 0.6, 1)
+        label = "Power (W)" if color == "power" else "Share of the datasheet roof (%)"
+        ax.figure.colorbar(scale, ax=ax, label=label, location="bottom", shrink=0.6, aspect=40)
+    for kind, marker, width in ("measured", "o", 0.0), ("predicted", "x", 1.2):
+        if (rows := (dots["kind"] == kind).to_numpy()).any():
+            x, y = dots["x"][rows], dots["y"][rows]
+            ax.scatter(x, y, c=colours[rows], marker=marker, linewidths=width, zorder=1.5, **look)
+            ax.plot([], [], marker, color="#555555", label=kind)

@@ -1,0 +1,51 @@
+"""What the server accepts. No field is a path."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from perfmodel import backends
+from perfmodel.core.problem import MAX_SIZE, parse_dtype, parse_layout
+
+MAX_BODY_BYTES = 1 << 20
+MAX_BATCH = 1000
+MAX_TOP = 100
+
+Size = Annotated[int, Field(ge=1, le=MAX_SIZE, strict=True)]
+Name = Annotated[str, Field(min_length=1, max_length=300)]
+BackendName = Annotated[Name, AfterValidator(lambda name: backends.get(name).name)]
+
+
+class ProblemRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    gpu: Annotated[Name, Field(examples=["h100"], description="A name that GET /gpus lists.")]
+    m: Annotated[Size, Field(examples=[4096])]
+    n: Annotated[Size, Field(examples=[11008])]
+    k: Annotated[Size, Field(examples=[4096])]
+    batch: Size = 1
+    dtype: Annotated[Name, AfterValidator(parse_dtype)] = "bf16"
+    layout: Annotated[Name, AfterValidator(parse_layout)] = "tn"
+    backend: BackendName | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"gpu"}, exclude_none=True)
+
+
+class KernelRequest(ProblemRequest):
+    tile_m: Size | None = None
+    tile_n: Size | None = None
+    tile_k: Size | None = None
+    cluster_m: Size | None = None
+    cluster_n: Size | None = None
+    schedule: Name | None = None
+    stages: Size | None = None
+    warps: Size | None = None
+    split_k: Size | None = None
+    solution: Name | None = None
+
+
+class AdviceRequest(ProblemRequest):
+    top: Annotated[Size, Field(le=MAX_TOP)] = 5
+    objective: Literal["runtime", "energy", "edp"] = "runtime"
+    sustained: bool = False

@@ -1,0 +1,1 @@
+"""Whole workloads: reading their GEMMs, and reporting what they cost."""

@@ -1,0 +1,68 @@
+"""GEMM calls, and their tally by distinct problem."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pandas as pd
+
+from perfmodel.core.problem import DTYPE_BYTES, parse_size
+from perfmodel.core.schema import PROBLEM_COLUMNS
+
+
+class Call(NamedTuple):
+    """`dtype` is the source's own word if perfmodel does not cover the type."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
+    dtype: str
+    layout: str
+    calls: int = 1
+    name: str = ""
+    traced_us: float | None = None  # Of one call.
+
+
+@dataclass(frozen=True)
+class Workload:
+    gemms: pd.DataFrame  # The problem columns, `count`, `name` and `traced_us`.
+    notes: list[str]  # What the source holds that is left out.
+
+    @property
+    def supported(self) -> pd.Series:
+        return self.gemms["dtype"].isin(list(DTYPE_BYTES))
+
+
+def tally(calls: Iterable[Call], notes: list[str]) -> Workload:
+    """Keeps one entry for each distinct problem, however long the source is."""
+    counts, traced_calls, traced_us = Counter[tuple](), Counter[tuple](), dict[tuple, float]()
+    names: dict[tuple, dict[str, None]] = {}
+    empty = 0
+    for call in calls:
+        key = call[:6]
+        if 0 in key:
+            empty += call.calls
+            continue
+        if key not in counts:
+            for name, size in zip(PROBLEM_COLUMNS, key[:4], strict=False):
+                parse_size(name, size)
+        counts[key] += call.calls
+        names.setdefault(key, {})[call.name] = None
+        if call.traced_us:
+            traced_calls[key] += call.calls
+            traced_us[key] = traced_us.get(key, 0) + call.calls * call.traced_us
+    rows = [
+        (
+            *key,
+            count,
+            ", ".join(filter(None, names[key])) or None,
+            traced_us[key] / traced_calls[key] if key in traced_us else float("nan"),
+        )
+        for key, count in counts.items()
+    ]
+    notes = notes + [f"{empty:,} calls with a size of 0 do no work."] * bool(empty)
+    return Workload(
+        pd.DataFrame(rows, columns=[*PROBLEM_COLUMNS, "count", "name", "traced_us"]), notes
+    )

@@ -1,0 +1,87 @@
+"""Tells a workload's format from its content, and reads it."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from perfmodel.core import schema
+from perfmodel.core.errors import PerfmodelError
+from perfmodel.core.problem import parse_size
+from perfmodel.io import files
+from perfmodel.io.tables import read_table
+from perfmodel.workloads import logs, traces, transformer
+from perfmodel.workloads.calls import Call, Workload, tally
+
+_MAX_CONFIG_BYTES = 16 << 20
+_TRACE_KEYS = re.compile(r'"(traceEvents|schemaVersion|deviceProperties|ph)"')
+_COUNT_SPELLINGS = ("count", "calls", "call_count", "counts")
+
+
+def read_workload(
+    source: str | Path | pd.DataFrame | dict[str, Any],
+    *,
+    tokens: int | Sequence[int] | None = None,
+    tensor_parallel: int = 1,
+    dtype: str | None = None,
+) -> Workload:
+    """A table of shapes, a profiler trace, a library's log, or a `config.json` with `tokens`.
+
+    `dtype` replaces a config's own, and stands in where a table has none.
+    """
+    notes: list[str] = []
+    name = str(source) if isinstance(source, str | Path) else "the workload"
+    content = _open(Path(source), notes) if isinstance(source, str | Path) else source
+    if isinstance(content, dict):
+        if tokens is None:
+            raise PerfmodelError(
+                f"{name} describes a model: give the tokens of a pass with --tokens"
+            )
+        counts = [
+            parse_size("tokens", t) for t in (tokens if isinstance(tokens, Sequence) else [tokens])
+        ]
+        split = parse_size("tensor-parallel size", tensor_parallel)
+        try:
+            return tally(
+                transformer.transformer_calls(content, counts, split, dtype), transformer.NOTES
+            )
+        except PerfmodelError as error:
+            raise PerfmodelError(f"{name}: {error}") from None
+    if tokens is not None or tensor_parallel != 1:
+        raise PerfmodelError(f"--tokens and --tp are for a config.json, and {name} is not one")
+    calls = _table_calls(content, dtype) if isinstance(content, pd.DataFrame) else content
+    workload = tally(calls, notes)
+    if workload.gemms.empty:
+        raise PerfmodelError(f"{name} has no GEMM calls")
+    return workload
+
+
+def _open(path: Path, notes: list[str]) -> pd.DataFrame | dict[str, Any] | Iterator[Call]:
+    if path.suffix.lower() in (".parquet", ".xlsx"):
+        return read_table(path)
+    head = files.head(path).lstrip()
+    if head.startswith(("{", "[")) and _TRACE_KEYS.search(head):
+        return traces.read_trace(path, head.startswith("["), notes)
+    if head.startswith("{"):
+        with files.open_text(path, _MAX_CONFIG_BYTES) as text:
+            content = text.read()
+        try:
+            return json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise PerfmodelError(f"{path}: not valid JSON: {error}") from None
+    reader = logs.line_reader(head)
+    return logs.read_log(path, reader) if reader else read_table(path)
+
+
+def _table_calls(frame: pd.DataFrame, dtype: str | None) -> Iterator[Call]:
+    frame = schema.normalize(frame, dtype=dtype or "bf16")
+    headers = {schema.plain_name(header): header for header in frame.columns}
+    counted = next((headers[name] for name in _COUNT_SPELLINGS if name in headers), None)
+    counts = schema.whole_numbers(frame, counted).fillna(1) if counted else [1] * len(frame)
+    named = headers.get("name", headers.get("layer"))
+    names = frame[named].astype(object).fillna("") if named else [""] * len(frame)
+    for p, count, name in zip(schema.problems(frame), counts, names, strict=True):
+        yield Call(p.m, p.n, p.k, p.batch, p.dtype, p.layout, int(count), str(name))
