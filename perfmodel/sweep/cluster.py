@@ -9,7 +9,7 @@ from typing import Any
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.sweep import build
 from perfmodel.sweep.job import Row
-from perfmodel.sweep.worker import COMMAND, Worker, WorkerLost
+from perfmodel.sweep.worker import Worker, WorkerLost
 
 _START_TIMEOUT_S = 300.0
 
@@ -17,8 +17,8 @@ _START_TIMEOUT_S = 300.0
 class _Node:
     """Runs beside the GPU. Ray makes that GPU the only visible one."""
 
-    def __init__(self, arguments: Sequence[str], command: Sequence[str] | None) -> None:
-        self._worker = Worker(arguments, command or COMMAND)
+    def __init__(self, arguments: Sequence[str], command: Sequence[str]) -> None:
+        self._worker = Worker(arguments, command)
 
     def device(self) -> dict[str, Any]:
         return {**self._worker.device(), "pid": os.getpid()}
@@ -36,7 +36,7 @@ class _Node:
 class RayWorker:
     batch_size = 1
 
-    def __init__(self, ray: Any, arguments: Sequence[str], command: Sequence[str] | None) -> None:
+    def __init__(self, ray: Any, arguments: Sequence[str], command: Sequence[str]) -> None:
         self._ray = ray
         self._actor = ray.remote(num_gpus=1, num_cpus=0)(_Node).remote(arguments, command)
         self._device: dict[str, Any] | None = None
@@ -77,7 +77,7 @@ class RayWorker:
 
 
 def ray_workers(
-    address: str, arguments: Sequence[str] = (), command: Sequence[str] | None = None
+    address: str, arguments: Sequence[str] = (), command: Sequence[str] = ()
 ) -> list[RayWorker]:
     """One worker for each free GPU of the cluster. `address` is `auto`, `local` or Ray's own."""
     try:

@@ -9,7 +9,7 @@ from typing import Any
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.io import ncu
 from perfmodel.sweep.job import Row, failure
-from perfmodel.sweep.worker import COMMAND, Worker
+from perfmodel.sweep.worker import Worker
 
 _OPTIONS = (
     *("--csv", "--print-units=base", "--nvtx", "--profile-from-start=off"),
@@ -23,7 +23,7 @@ class ProfiledWorker:
 
     batch_size = 250
 
-    def __init__(self, arguments: Sequence[str] = (), command: Sequence[str] = COMMAND) -> None:
+    def __init__(self, arguments: Sequence[str] = ()) -> None:
         program = shutil.which("ncu")
         if program is None:
             raise PerfmodelError(
@@ -31,9 +31,7 @@ class ProfiledWorker:
             )
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "ncu.csv")
-        self._worker = Worker(
-            arguments, [program, *_OPTIONS, "--log-file", str(self._log), *command]
-        )
+        self._worker = Worker(arguments, prefix=[program, *_OPTIONS, "--log-file", str(self._log)])
 
     def device(self) -> dict[str, Any]:
         return self._worker.device()

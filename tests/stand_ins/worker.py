@@ -10,7 +10,7 @@ from collectors.protocol import Failed, serve
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.gpu import find_gpu
 
-CRASH, HANG, STICKY, NO_MEMORY = 666, 667, 668, 669
+CRASH, HANG, STICKY, NO_MEMORY = 1000666, 1000667, 1000668, 1000669
 
 
 class StandIn:

@@ -1,0 +1,113 @@
+import io
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import settings
+
+import perfmodel
+from perfmodel import resources
+from perfmodel.cli import main
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+TESTS = Path(__file__).parent
+DATA = TESTS / "data"
+STAND_IN = [sys.executable, str(TESTS / "stand_ins" / "worker.py")]
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    @property
+    def frame(self):
+        assert self.code == 0, self.err
+        return pd.read_csv(io.StringIO(self.out))
+
+    def refused(self, *words):
+        assert self.code == 2, self.out + self.err
+        assert all(word in self.err for word in words), self.err
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs the command in a scratch folder. Words are split at spaces; paths are kept whole."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*parts):
+        words = [w for p in parts for w in (p.split() if isinstance(p, str) else [str(p)])]
+        monkeypatch.setattr(sys, "argv", ["perfmodel", *words])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return Outcome(ending.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Makes commands start the stand-in worker. Call the result to give it options."""
+
+    def use(*options):
+        monkeypatch.setattr("perfmodel.sweep.worker.COMMAND", [*STAND_IN, *options])
+
+    use()
+    return use
+
+
+@pytest.fixture
+def nvcc(tmp_path, monkeypatch):
+    """A compiler that writes its arguments to its output. Returns the log of its runs."""
+    from perfmodel.sweep.build import find_toolchain
+
+    install(tmp_path, monkeypatch, "nvcc.py", "nvcc")
+    monkeypatch.setenv("PERFMODEL_CACHE", str(tmp_path / "cache"))
+    find_toolchain.cache_clear()
+    yield tmp_path / "bin" / "log"
+    find_toolchain.cache_clear()
+
+
+def install(folder, monkeypatch, script, *names):
+    """Puts a stand-in script on PATH under the given program names."""
+    (folder / "bin").mkdir(exist_ok=True)
+    for name in names:
+        program = folder / "bin" / name
+        program.write_text(f"#!{sys.executable}\n" + (TESTS / "stand_ins" / script).read_text())
+        program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder / "bin"), prepend=":")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = TESTS.parents[1] / "shared"
+    if not (folder / "formats").is_dir():
+        pytest.skip("the folder of other tools' real output is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def h100():
+    return perfmodel.load("h100")
+
+
+@pytest.fixture(scope="session")
+def h200():
+    return perfmodel.load("h200")
+
+
+@pytest.fixture(scope="session")
+def measurements():
+    """The first 40 shapes of the H200 sweep."""
+    return pd.read_parquet(resources.DATASETS / "h200" / "runtime.parquet").head(40 * 65)

@@ -1,0 +1,14 @@
+"""Stands in for nvcc. A tile_n of 24 does not compile."""
+
+import sys
+from pathlib import Path
+
+arguments = sys.argv[1:]
+if arguments == ["--version"]:
+    print("stand-in 1.0")
+elif "-DPM_TILE_N=24" in arguments:
+    sys.exit("kernel.cu(1): error: static assertion failed")
+else:
+    Path(arguments[-1]).write_text(" ".join(arguments[:-2]))
+    with Path(sys.argv[0]).with_name("log").open("a") as log:
+        print("built", file=log)
