@@ -43,9 +43,10 @@ class Model:
     def gpu(self) -> Gpu:
         return self.fitted.gpu
 
-    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """The same rows, in order, with the predicted columns."""
-        return prediction.predict(self.fitted, schema.normalize(frame))
+    def predict(self, frame: pd.DataFrame, *, counters: bool = False) -> pd.DataFrame:
+        """The same rows, in order, with the predicted columns. `counters` adds a profiler's."""
+        predict = prediction.predict_counters if counters else prediction.predict
+        return predict(self.fitted, schema.normalize(frame))
 
     def advise(
         self,
@@ -102,7 +103,7 @@ class Model:
         return table
 
     def pareto(self, m: int, n: int, k: int, **options: Any) -> pd.DataFrame:
-        """The kernels that no other beats in both sustained time and energy. Options as `advise`."""
+        """The kernels that none beats in both sustained time and energy. Options as `advise`."""
         everything = self.advise(m, n, k, **{**options, "top": MAX_SIZE, "objective": "energy"})
         return tables.pareto_front(everything.to_frame())
 
@@ -117,7 +118,7 @@ class Model:
         layout: str = "tn",
         **kernel: Any,
     ) -> Explanation:
-        """Why a kernel takes its time. Give kernel columns as keywords, or get the best tiled one."""
+        """Why a kernel takes its time. Name it by its columns, or get the best with a tile."""
         for name in kernel.keys() - set(KERNEL_COLUMNS):
             raise unknown("kernel setting", name, KERNEL_COLUMNS)
         (given,) = _kernel_list([{"backend": None, **kernel}]) or ()
@@ -125,7 +126,7 @@ class Model:
         return explain(self.fitted, problem, given)
 
     def emit(self, frame: pd.DataFrame, form: str, **options: Any) -> str:
-        """Each row's first pick as `cutlass` C++, `profiler` arguments, `triton` or an `override`."""
+        """Each row's first pick as text: `cutlass`, `profiler`, `triton` or `override`."""
         able = emit.backends_for(form)
         present = [part.backend for part in self.fitted.parts if part.backend in able]
         backend = options.get("backend") or next(iter(present), able[0])
@@ -164,7 +165,8 @@ class Model:
         return f"<p><b>{escape(self.gpu.title)}</b></p>{table}{notes}"
 
     def _footnotes(self) -> list[str]:
-        return [*self.fitted.notes, *(f"Data: {credit}" for credit in self.fitted.credits)]
+        counters = reports.counter_notes(self.accuracy())
+        return [*counters, *self.fitted.notes, *(f"Data: {credit}" for credit in self.fitted.credits)]
 
 
 AnyModel = Model | Gpu | str | Path

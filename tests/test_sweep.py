@@ -260,7 +260,7 @@ def test_tune_ranks_by_what_it_measured(cli, stand_in, nvcc):
 
 def test_calibrate_takes_an_unlisted_card_to_a_model(cli, stand_in, tmp_path):
     stand_in("--card", "l40s", "--name", "new-card", "--delay", "0.02")
-    result = cli("calibrate -o mine.model --budget 10")
+    result = cli("calibrate -o mine.model --budget 20")
     assert result.code == 0 and "mean error" in result.out
     assert (tmp_path / "new-card.toml").exists()
     assert cli("predict 512 512 512 --model mine.model --format json").rows[0]["in_range"]

@@ -81,6 +81,9 @@ def roofline(
     ] = None,
     color: Annotated[str | None, Option(help="tile, power, efficiency or gpu.")] = None,
     energy: Annotated[bool, Option("--energy", help="Plot GFLOP/J in place of speed.")] = False,
+    levels: Annotated[
+        bool, Option("--levels", help="Plot the file's kernels against DRAM and L2 traffic.")
+    ] = False,
 ) -> None:
     """Draw a roofline plot."""
     import pandas as pd
@@ -99,13 +102,17 @@ def roofline(
         models = [as_model(find_beside(name, [file])) for name in points["gpu"].dropna().unique()]
     else:
         models = _open_models(_items(gpu), model)
-    if points is not None and not {"runtime_us", "pred_runtime_us", "energy_j"} & set(points):
-        points = pd.concat([m.predict(points).assign(gpu=m.gpu.name) for m in models])
-    color = color or ("gpu" if len(models) > 1 else "tile")
     ax = style.detached_axes()
-    plots.save(
-        plots.roofline(models, points, dtype=dtypes, color=color, energy=energy, ax=ax), output
-    )
+    if levels:
+        if points is None or len(models) > 1 or energy:
+            raise PerfmodelError("--levels takes a file of kernels, one GPU, and no --energy")
+        plots.hierarchical_roofline(models[0], points, ax=ax)
+    else:
+        if points is not None and not {"runtime_us", "pred_runtime_us", "energy_j"} & set(points):
+            points = pd.concat([m.predict(points).assign(gpu=m.gpu.name) for m in models])
+        color = color or ("gpu" if len(models) > 1 else "tile")
+        plots.roofline(models, points, dtype=dtypes, color=color, energy=energy, ax=ax)
+    plots.save(ax, output)
     note(f"Wrote {output}")
 
 

@@ -24,6 +24,9 @@ def predict(
     cluster: options.Cluster = None,
     schedule: options.Schedule = None,
     solution: options.Solution = None,
+    counters: Annotated[
+        bool, Option("--counters", help="Add DRAM and L2 traffic, and the L2 hit rate.")
+    ] = False,
     form: options.OutputFormat = Format.table,
 ) -> None:
     """Predict each row's runtime and energy. With no kernel, the library's default."""
@@ -33,7 +36,7 @@ def predict(
     rows = inputs.problem_rows(shapes, batch, dtype or default_dtype(backend), layout)
     for name, value in inputs.kernel_settings(backend, tile, cluster, schedule, solution).items():
         rows[name] = rows[name].astype(object).fillna(value) if name in rows else value
-    table = inputs.open_model(gpu, model).predict(rows)
+    table = inputs.open_model(gpu, model).predict(rows, counters=counters)
     show(table, form, wording.readable)
     note(*wording.caveats(table))
 

@@ -90,13 +90,14 @@ def evaluate(
 ) -> None:
     """Print errors beside the baselines: cross-validated by whole shapes, or of a given model."""
     import perfmodel
+    from perfmodel.evaluation.reports import counter_notes
     from perfmodel.model import shipped_path
 
     scores_model = model or (gpu and shipped_path(gpu) and not (cross_validate or base))
     given = inputs.open_model(gpu, model) if scores_model else None
     table = perfmodel.evaluate(data, model=given, gpu=gpu, learner=learner.value, base=base)
     show(table, form, _main_baselines)
-    note(*table.attrs["notes"])
+    note(*counter_notes(table), *table.attrs["notes"])
 
 
 def _main_baselines(table: "pd.DataFrame") -> "pd.DataFrame":

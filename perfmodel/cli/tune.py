@@ -15,7 +15,8 @@ from perfmodel.core.errors import PerfmodelError
 if TYPE_CHECKING:
     import pandas as pd
 
-_MEASURING_SHARE = 0.75  # Of calibrate's budget. Training takes the rest.
+# What calibrate keeps back for training: some seconds, and a share of the budget.
+_TRAINING_S, _TRAINING_SHARE = 12, 0.1
 
 
 def tune(
@@ -95,7 +96,7 @@ def calibrate(
     output: Annotated[
         Path, Option("--output", "-o", help="The model. Its rows go beside it, in a .parquet file.")
     ],
-    budget: Annotated[float, Option(min=10, help="Seconds for measuring and training.")] = 300,
+    budget: Annotated[float, Option(min=20, help="Seconds for measuring and training.")] = 300,
     dtype: Annotated[str | None, Option(help="Default: bf16, or fp16 on older cards.")] = None,
     cutlass: Annotated[
         bool, Option("--cutlass", help="On Hopper, add the CUTLASS kernels. Their build is extra.")
@@ -116,7 +117,7 @@ def calibrate(
     from perfmodel.sweep.run import Options, run_sweep
     from perfmodel.sweep.workers import common_gpu, open_workers
 
-    deadline = time.monotonic() + _MEASURING_SHARE * budget
+    deadline = time.monotonic() + (1 - _TRAINING_SHARE) * budget - _TRAINING_S
     data = output.with_suffix(".parquet")
     check_target(output)
     if data == output:
@@ -127,14 +128,13 @@ def calibrate(
             raise PerfmodelError(f"--cutlass needs a Hopper GPU, and this is {card.title}")
         name = parse_dtype(dtype or ("bf16" if "bf16" in card.peak_tflops else "fp16"))
         card.peak_flops(name)
-        plans = ["quick", "runtime"] if cutlass else ["quick"]
+        plans = [
+            [replace(job, problem=replace(job.problem, dtype=name)) for job in read_plan(plan).jobs(card)]
+            for plan in (["quick", "runtime"] if cutlass else ["quick"])
+        ]
         seconds = max(deadline - time.monotonic(), 1) / len(plans)
-        for plan in plans:
-            jobs = [
-                replace(j, problem=replace(j.problem, dtype=name))
-                for j in read_plan(plan).jobs(card)
-            ]
-            settings = Options(budget_s=seconds, cache_dir=cache or default_cache())
+        settings = Options(budget_s=seconds, cache_dir=cache or default_cache())
+        for jobs in plans:
             summarise(run_sweep(jobs, data, workers, settings, progress), data)
     base = perfmodel.load("h100") if cutlass else None
     model = perfmodel.train(data, learner=learner.value, base=base)

@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from perfmodel.core.problem import flop
+from perfmodel.models.counters import METRICS, with_rates
 from perfmodel.models.coverage import is_aligned
 from perfmodel.models.samples import Samples
+from perfmodel.physics.counters import Counters
 
 MIN_KERNELS_TO_RANK = 2
 
@@ -69,6 +72,9 @@ def _score(measured: pd.DataFrame, predicted: pd.DataFrame) -> dict[str, Any]:
         if name in predicted and len(errors := relative_error(predicted[name], measured[name])):
             row |= {"power_rows": len(errors), f"{name.split('_')[0]}_error": errors.mean()}
 
+    if "l2_bytes" in predicted and (predicted["l2_bytes"].notna() & measured["l2_bytes"].notna()).any():
+        row |= _counter_shares(measured, predicted)
+
     order = predicted.get("rank_by", predicted.get("runtime_us"))
     if order is not None and order.notna().any():
         # A kernel that was measured twice is still one candidate.
@@ -85,3 +91,17 @@ def _score(measured: pd.DataFrame, predicted: pd.DataFrame) -> dict[str, Any]:
                 "best_of_five": geometric_mean(pick_shares(*columns, picks=5)),
             }
     return {name: v if isinstance(v, int) else round(float(v), 5) for name, v in row.items()}
+
+
+def _counter_shares(measured: pd.DataFrame, predicted: pd.DataFrame) -> dict[str, Any]:
+    """The share of rows within 10%. Rates take their time from a timed row of the same kernel."""
+    work = flop(*(measured[name] for name in ("m", "n", "k", "batch")))
+    runtime_us = measured.groupby(["problem", "kernel"])["runtime_us"].transform("mean")
+    truth, guess = (
+        with_rates(Counters(*(table[name] for name in Counters._fields)), work, time_us)
+        for table, time_us in ((measured, runtime_us), (predicted, predicted["runtime_us"]))
+    )
+    rows = measured["l2_bytes"].notna()
+    errors = {name: relative_error(guess[name][rows], truth[name][rows]) for name in METRICS}
+    shares = {f"{name}_within_10": (e <= 0.1).mean() for name, e in errors.items() if len(e)}
+    return {"counter_rows": int(rows.sum()), **shares}

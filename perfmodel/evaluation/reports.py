@@ -13,6 +13,7 @@ from perfmodel.evaluation.baselines import baselines
 from perfmodel.evaluation.training import MIN_SHAPES, Dataset, validate
 from perfmodel.io.text import percent
 from perfmodel.models import prediction
+from perfmodel.models.counters import METRICS
 from perfmodel.models.fitted import Fitted
 from perfmodel.models.samples import Samples
 from perfmodel.models.validation import Recipe
@@ -31,6 +32,7 @@ _HEADERS = {
     "power_error": "power error",
     "energy_error": "energy error",
 }
+_COUNTER_HEADERS = {f"{name}_within_10": name for name in METRICS}
 _PREDICTED = {
     "pred_runtime_us": "runtime_us",
     "pred_runtime_lo_us": "lo_us",
@@ -106,8 +108,8 @@ def _rows(
 
 
 def _table(rows: list[dict[str, Any]], notes: list[str]) -> pd.DataFrame:
-    counts = ["shapes", "rows", "power_rows"]
-    columns = [*SCOPE_COLUMNS, "method", "held_out", *counts, *_HEADERS]
+    counts = ["shapes", "rows", "power_rows", "counter_rows"]
+    columns = [*SCOPE_COLUMNS, "method", "held_out", *counts, *_HEADERS, *_COUNTER_HEADERS]
     table = pd.DataFrame(rows).reindex(columns=columns).astype(dict.fromkeys(counts, "Int64"))
     table.attrs["notes"] = notes
     return table
@@ -140,6 +142,14 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         if table[name].notna().any():
             out[header] = table[name].map(percent)
     return out
+
+
+def counter_notes(table: pd.DataFrame) -> list[str]:
+    return [
+        f"Counters within 10%, on {row['counter_rows']:,} rows: "
+        + ", ".join(f"{name} {percent(row[column])}" for column, name in _COUNTER_HEADERS.items())
+        for row in schema.records(table[table["counter_rows"].notna()])
+    ]
 
 
 def overview(table: pd.DataFrame) -> pd.DataFrame:

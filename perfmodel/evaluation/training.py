@@ -131,7 +131,29 @@ def fit(
             f"architecture ({dataset.gpu.arch})"
         )
     left_out = [f"Left out: {note}" for note in notes]
-    return Fitted(dataset.gpu, parts, learner, sorted(credits), left_out, *_achieved(dataset))
+    model = Fitted(dataset.gpu, parts, learner, sorted(credits), left_out, *_achieved(dataset))
+    return borrow_power(model, base) if base else model
+
+
+def borrow_power(model: Fitted, lender: Fitted) -> Fitted:
+    """Gives parts with no power rows the lender's power model, if the chips are the same.
+
+    Its predictions say where they come from.
+    """
+    a, b = model.gpu, lender.gpu
+    if (a.arch, a.sm_count, a.power_limit_w) != (b.arch, b.sm_count, b.power_limit_w):
+        return model
+    lent = {
+        part.key: replace(part.power, measured_on=part.power.measured_on or b.name)
+        if a.name != b.name
+        else part.power
+        for part in lender.parts
+        if part.power
+    }
+    parts = [replace(part, power=part.power or lent.get(part.key)) for part in model.parts]
+    origins = {p.power.measured_on for p in parts if p.power and p.power.measured_on} - {a.name}
+    notes = [f"Power without an error above is transferred from {name}." for name in sorted(origins)]
+    return replace(model, parts=parts, notes=model.notes + notes)
 
 
 def _achieved(dataset: Dataset) -> tuple[dict[str, float], float]:
@@ -156,5 +178,5 @@ def _carried(base: Fitted, gpu: Gpu) -> list[Part]:
         return measured
     if base.gpu.arch != gpu.arch:
         return []
-    # The base's errors, intervals and power say nothing certain about another board.
-    return [replace(p, basis=TRANSFERRED, accuracy=[], interval=None, power=None) for p in measured]
+    # The base's errors, intervals, power and counters say nothing certain about another board.
+    return [replace(p, basis=TRANSFERRED, accuracy=[], interval=None, power=None, counters=None) for p in measured]

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from perfmodel.models.counters import CounterModel
 from perfmodel.models.coverage import Range
 from perfmodel.models.learners import Learner, coarse_forest
 from perfmodel.models.part import MEASURED, Interval, Part, PowerModel, power_features
 from perfmodel.models.samples import Samples
 from perfmodel.models.trees import Trees, matrix
-from perfmodel.physics import FAMILIES, power
+from perfmodel.physics import FAMILIES, counters, power
 from perfmodel.physics.gemms import Constant, Constants, Estimate
 
-MIN_POWER_ROWS = 20
 INTERVAL_QUANTILES = (0.05, 0.95)
 _MAX_PHYSICS_ROWS = 8000  # A few dozen constants gain nothing from more.
 _ERROR_SCALE = 0.05  # Larger errors count linearly, so that outliers do not drag the fit.
@@ -113,6 +113,21 @@ def fit_power(
     x = matrix(features, names, weight.shape)
     power_trees, time_trees = (learner(x, y, names, weight) for y in errors(load, samples))
     return replace(model, power_trees=power_trees, time_trees=time_trees)
+
+
+def fit_counters(part: Part, samples: Samples, learner: Learner) -> CounterModel:
+    measured = samples.frame[list(counters.Counters._fields)].to_numpy().T
+
+    def errors(constants: Constants) -> np.ndarray:
+        return np.log(measured / counters.count(samples.p, samples.k, samples.gpu, constants)[0])
+
+    constants = fit_constants(counters.CONSTANTS, lambda c: errors(c).ravel())
+    features = part.estimate(samples.p, samples.k, samples.gpu).features
+    features |= counters.count(samples.p, samples.k, samples.gpu, constants)[1]
+    names, weight = list(features), np.ones(len(samples))
+    x = matrix(features, names, weight.shape)
+    trees = [learner(x, y, names, weight) for y in errors(constants)]
+    return CounterModel(constants, trees, samples.coverage())
 
 
 def gains(with_trees: np.ndarray, without: np.ndarray, measured: np.ndarray) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from perfmodel.core.gpu import Gpu
+from perfmodel.models.counters import CounterModel
 from perfmodel.models.coverage import Coverage, Range
 from perfmodel.models.trees import Trees
 from perfmodel.physics import FAMILIES, power
@@ -46,6 +47,7 @@ class PowerModel:
     coverage: list[Coverage]
     power_trees: Trees | None = None
     time_trees: Trees | None = None
+    measured_on: str | None = None  # Another GPU, if the model is borrowed from it.
 
     def load(
         self, p: Problems, e: Estimate, runtime_us: Array, gpu: Gpu, trust: Array
@@ -81,6 +83,7 @@ class Part:
     trees: Trees | None = None
     interval: Interval | None = None
     power: PowerModel | None = None
+    counters: CounterModel | None = None
     library_version: str | None = None  # The release that its solution indices belong to.
     accuracy: list[dict[str, Any]] = field(default_factory=list)  # Rows of `perfmodel evaluate`.
 

@@ -12,9 +12,10 @@ from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.gpu import Gpu
 from perfmodel.core.problem import DTYPE_BYTES
 from perfmodel.models import routing
+from perfmodel.models.counters import METRICS, with_rates
 from perfmodel.models.coverage import Coverage, find, is_aligned
 from perfmodel.models.fitted import Fitted
-from perfmodel.models.part import MEASURED, Part
+from perfmodel.models.part import MEASURED, TRANSFERRED, Part
 from perfmodel.models.routing import Route
 from perfmodel.physics.gemms import Array, Estimate, Kernels, Problems, take
 from perfmodel.physics.roofline import roofline_us
@@ -23,7 +24,7 @@ NUMBER_COLUMNS = (
     *("pred_runtime_us", "pred_runtime_lo_us", "pred_runtime_hi_us", "pred_tflops"),
     *("pred_sustained_us", "pred_power_w", "pred_energy_j", "pred_gflops_per_w"),
 )
-COLUMNS = (*NUMBER_COLUMNS, "bound", "in_range", "basis")
+COLUMNS = (*NUMBER_COLUMNS, "bound", "in_range", "basis", "power_basis")
 CHUNK_ROWS = 8192
 
 
@@ -91,11 +92,32 @@ def predict(
     out: dict[str, np.ndarray] = {name: np.full(len(frame), np.nan) for name in NUMBER_COLUMNS}
     out["bound"] = np.full(len(frame), None, dtype=object)
     out["in_range"] = np.zeros(len(frame), dtype=bool)
-    out["basis"] = np.full(len(frame), None, dtype=object)
+    out |= {name: np.full(len(frame), None, dtype=object) for name in ("basis", "power_basis")}
     for chunk in chunks(fitted, frame, reasons):
         for name, values in _columns(chunk, fitted.gpu).items():
             out[name][chunk.rows] = values
     return frame.assign(**out)
+
+
+def predict_counters(fitted: Fitted, frame: pd.DataFrame) -> pd.DataFrame:
+    """`predict`, and the counters. A row that no counter model covers is an error."""
+    table = predict(fitted, frame)
+    out = {f"pred_{name}": np.full(len(frame), np.nan) for name in METRICS}
+    for chunk in chunks(fitted, frame, None):
+        part, p, dtype, layout = chunk.part, chunk.p, chunk.coverage.dtype, chunk.coverage.layout
+        measured = part.counters and find(part.counters.coverage, dtype, layout)
+        if part.family != "hopper":
+            error = PerfmodelError("counters are predicted for CUTLASS's Hopper kernels: name a tile")
+            refuse(frame, chunk.rows[0], error, None)
+        if not (part.counters and measured):
+            what = f"counters in {dtype} {layout}"
+            raise routing.no_model(fitted, what, part.backend, dtype, layout, mode="counters")
+        e, trust = part.estimate(p, chunk.k, fitted.gpu), measured.range.trust(p) * chunk.seen
+        counted = part.counters.predict(p, chunk.k, e, fitted.gpu, trust)
+        runtime_us = table["pred_runtime_us"].to_numpy()[chunk.rows]
+        for name, values in with_rates(counted, p.flop, runtime_us).items():
+            out[f"pred_{name}"][chunk.rows] = values
+    return table.assign(**out)
 
 
 def _columns(chunk: Chunk, gpu: Gpu) -> dict[str, Any]:
@@ -120,6 +142,9 @@ def _columns(chunk: Chunk, gpu: Gpu) -> dict[str, Any]:
         columns["pred_sustained_us"], columns["pred_power_w"] = sustained_us, power_w
         columns["pred_energy_j"] = energy_j = power_w * sustained_us * 1e-6
         columns["pred_gflops_per_w"] = p.flop / energy_j / 1e9
+        lender = part.power and part.power.measured_on
+        basis = np.array(f"{TRANSFERRED} from {lender}" if lender else MEASURED, dtype=object)
+        columns["power_basis"] = np.where(np.isnan(power_w), np.array(None), basis)
     return columns
 
 

@@ -15,7 +15,7 @@ from perfmodel.models.coverage import Coverage, Range, is_aligned
 from perfmodel.models.part import precision
 from perfmodel.physics.gemms import Kernels, Problems, take
 
-_OPTIONAL = ("sustained_us", "power_w", "energy_j", "credit", "library_version")
+_OPTIONAL = ("sustained_us", "power_w", "energy_j", *schema.COUNTER_COLUMNS, "credit", "library_version")
 _UNSOUND = "thermal|brake|hardware_slowdown"
 # With more values of m than this for each (n, k), a held-out shape has near twins in training.
 _DENSE_GRID = 20
@@ -57,6 +57,10 @@ class Samples:
     @property
     def has_power(self) -> np.ndarray:
         return ~np.isnan(self.column("power_w"))
+
+    @property
+    def has_counters(self) -> np.ndarray:
+        return (self.frame[list(schema.COUNTER_COLUMNS)] > 0).all(axis=1).to_numpy()
 
     @property
     def problem_ids(self) -> np.ndarray:
@@ -105,6 +109,8 @@ class Samples:
 def good_rows(frame: pd.DataFrame) -> pd.DataFrame:
     """The successful timings of one table, normalized. A bad value among them is an error."""
     frame = schema.normalize(frame)
+    if "runtime_us" not in frame and "l2_bytes" in frame:
+        frame["runtime_us"] = np.nan
     if "runtime_us" not in frame:
         source = frame.attrs.get("source", "table")
         raise PerfmodelError(
@@ -113,8 +119,8 @@ def good_rows(frame: pd.DataFrame) -> pd.DataFrame:
     frame = frame[schema.succeeded(frame)]
     if "throttle" in frame:  # The power cap is part of what we model. Overheating is not.
         frame = frame[~frame["throttle"].astype(str).str.contains(_UNSOUND, na=False)]
-    # A row may have a sustained time alone.
-    needs_runtime = frame["sustained_us"].isna().to_numpy() if "sustained_us" in frame else True
+    # A row may have a sustained time or counters alone.
+    needs_runtime = frame.reindex(columns=["sustained_us", "l2_bytes"]).isna().all(axis=1).to_numpy()
     for name in (column for column in schema.MEASURED_COLUMNS if column in frame):
         values = frame[name].to_numpy()
         checked = ~np.isnan(values) | (needs_runtime & (name == "runtime_us"))

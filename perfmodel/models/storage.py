@@ -20,7 +20,7 @@ from perfmodel.io.atomic import replacing
 from perfmodel.models.fitted import Fitted
 from perfmodel.models.part import Part
 from perfmodel.models.trees import Trees
-from perfmodel.physics import FAMILIES, power
+from perfmodel.physics import FAMILIES, counters, power
 from perfmodel.physics.gemms import Kernels, Problems
 
 FORMAT = "perfmodel-model"
@@ -123,6 +123,7 @@ def _check(part: Part, gpu: Gpu) -> None:
     """A trial prediction, so that a file that would fail later fails now."""
     constants = [(part.constants, FAMILIES[part.family].constants)]
     constants += [(part.power.constants, power.CONSTANTS)] if part.power else []
+    constants += [(part.counters.constants, counters.CONSTANTS)] if part.counters else []
     for values, specs in constants:
         if not all(s.low * 0.99 <= values[name] <= s.high * 1.01 for name, s in specs.items()):
             raise ValueError("a constant is outside its bounds")
@@ -131,9 +132,12 @@ def _check(part: Part, gpu: Gpu) -> None:
             raise ValueError("its kernel lists differ in length")
     first, size = part.coverage[0], np.full(1, 256.0)
     p = Problems.of(size, size, size, size, first.dtype, first.layout, gpu)
-    e = part.estimate(p, Kernels.of(first.kernels[:1]), gpu)
+    k = Kernels.of(first.kernels[:1])
+    e = part.estimate(p, k, gpu)
     runtime_us = part.runtime_us(p, e, gpu, part.trust(p))
     if part.interval:
         part.interval.bounds(e, 1.0)
+    if part.counters:
+        part.counters.predict(p, k, e, gpu, 1.0)
     if part.power:
         part.power.load(p, e, runtime_us, gpu, 1.0)

@@ -10,9 +10,12 @@ from perfmodel.models import fitting
 from perfmodel.models.learners import Learner
 from perfmodel.models.part import Interval, Part, PowerModel
 from perfmodel.models.samples import Samples
+from perfmodel.physics.counters import Counters
 from perfmodel.physics.roofline import roofline_us
 
 FOLDS = 5
+MIN_POWER_ROWS = 20
+MIN_COUNTER_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Recipe:
 class Validation:
     """Predictions for each row by a model that never saw its shape."""
 
-    predicted: pd.DataFrame  # runtime_us, lo_us, hi_us, power_w, energy_j
+    predicted: pd.DataFrame  # runtime_us, lo_us, hi_us, power_w, energy_j and the counters
     physics: pd.DataFrame  # The same with no trees.
     interval: Interval
     keep_runtime_trees: bool
@@ -43,18 +46,23 @@ class Validation:
     keep_time_trees: bool
 
 
+def _enough(samples: Samples, rows: np.ndarray, least: int) -> bool:
+    return rows.sum() >= least and len(set(samples.folds(FOLDS)[rows])) > 2
+
+
 def has_enough_power(samples: Samples) -> bool:
-    powered = samples[samples.has_power]
-    return (
-        len(powered) >= fitting.MIN_POWER_ROWS
-        and len(set(samples.folds(FOLDS)[samples.has_power])) > 2
-    )
+    return _enough(samples, samples.has_power, MIN_POWER_ROWS)
+
+
+def has_enough_counters(samples: Samples) -> bool:
+    return samples.key[1] == "hopper" and _enough(samples, samples.has_counters, MIN_COUNTER_ROWS)
 
 
 def cross_validate(samples: Samples, recipe: Recipe, on_fold: Callable[[], None]) -> Validation:
     folds, gpu, with_power = samples.folds(FOLDS), samples.gpu, has_enough_power(samples)
     names = "runtime", "physics", "power", "sustained", "plain_power", "plain_sustained"
     out = {name: np.full(len(samples), np.nan) for name in (*names, "trust")}
+    counted = np.full((len(Counters._fields), len(samples)), np.nan)
     for fold in np.unique(folds):
         rows = np.flatnonzero(folds == fold)
         train, test = samples[folds != fold], samples[rows]
@@ -69,6 +77,9 @@ def cross_validate(samples: Samples, recipe: Recipe, on_fold: Callable[[], None]
                 load = model.load(test.p, e, runtime_us, gpu, weight)
                 out[f"{prefix}power"][rows] = load.power_w
                 out[f"{prefix}sustained"][rows] = load.sustained_us
+        if has_enough_counters(samples):
+            counters = fitting.fit_counters(part, train[train.has_counters], recipe.learner)
+            counted[:, rows] = counters.predict(test.p, test.k, e, gpu, trust)
         on_fold()
 
     def choose(name: str, plain: str, measured: str) -> tuple[bool, np.ndarray]:
@@ -91,7 +102,7 @@ def cross_validate(samples: Samples, recipe: Recipe, on_fold: Callable[[], None]
         bounds[:, folds == fold] = np.array(interval.bounds(e, out["trust"]))[:, folds == fold]
     lo_us, hi_us = runtime_us * np.exp(bounds)
     return Validation(
-        predictions(runtime_us, power_w, sustained_us).assign(lo_us=lo_us, hi_us=hi_us),
+        predictions(runtime_us, power_w, sustained_us).assign(lo_us=lo_us, hi_us=hi_us, **Counters(*counted)._asdict()),
         predictions(out["physics"], out["plain_power"], out["plain_sustained"]),
         fitting.fit_interval(e, *errors, shapes, np.flatnonzero(samples.has_runtime)),
         keep_runtime,
@@ -114,6 +125,9 @@ def final_part(samples: Samples, recipe: Recipe, validation: Validation) -> Part
     )
     if not validation.keep_runtime_trees:
         part = replace(part, trees=None)
+    if has_enough_counters(samples):
+        rows = samples[samples.has_counters]
+        part = replace(part, counters=fitting.fit_counters(part, rows, recipe.learner))
     if not has_enough_power(samples):
         return part
     model = recipe.power(part, samples)

@@ -69,6 +69,9 @@ class Grid(NamedTuple):
     tiles: Array  # Padded to whole clusters.
     steps: Array  # Along k, for one tile.
     along_m: Array  # Whether consecutive blocks walk down m.
+    sharers: Array  # Clusters in a row of that walk. They share one operand, which streams past.
+    bands: Array  # Such rows. Each reads all of the other operand, which L2 should keep.
+    passes: Array  # Waves that read the kept operand.
     slots: Array  # Blocks in the persistent grid.
     active: Array  # Those that get work.
     rounds: Array  # Tiles' worth of work on the busiest block.
@@ -94,12 +97,18 @@ def grid(p: Problems, k: Kernels, gpu: Gpu) -> Grid:
     shared = tiles - whole * slots
     most_clusters = np.maximum(np.floor(shared * steps / (_MIN_STREAM_K_STEPS * size)), 1)
     units = np.minimum(slots, most_clusters * size)
+    along_m = clusters_n * k.cluster_n > clusters_m * k.cluster_m
+    sharers = np.where(along_m, clusters_m, clusters_n)
+    bands = clusters_m * clusters_n / sharers
     return Grid(
         clusters_m=clusters_m,
         clusters_n=clusters_n,
         tiles=tiles,
         steps=steps,
-        along_m=clusters_n * k.cluster_n > clusters_m * k.cluster_m,
+        along_m=along_m,
+        sharers=sharers,
+        bands=bands,
+        passes=np.maximum(np.minimum(tiles / (p.batch * slots), bands), 1),
         slots=slots,
         active=np.where(splits, units, np.minimum(tiles, slots)),
         rounds=np.where(splits, whole + shared / units, full + (tail > 0)),
@@ -149,8 +158,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     wait_us = c["load_latency_us"] / k.stages
     mainloop_us = g.steps * soft_max(c["sm_overlap"], matrix_us, smem_us, tma_us, wait_us)
 
-    # Neighbouring blocks share one operand, which streams past once. They keep reading the other.
-    sharers = np.where(g.along_m, g.clusters_m, g.clusters_n)
+    sharers, passes = g.sharers, g.passes
     streamed = np.where(g.along_m, b_bytes, a_bytes)
     kept = a_bytes + b_bytes - streamed
     # Blocks stride through the tiles, so with no remainder the same ones get every edge tile.
@@ -175,8 +183,6 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     edges_us = edge_m_us + edge_n_us + edge_k_us
     supply_us = l2_us + edges_us
 
-    passes = np.maximum(g.clusters_m * g.clusters_n / sharers, 1)
-    passes = np.maximum(np.minimum(g.tiles / (p.batch * g.slots), passes), 1)
     missed = miss_share((kept + streamed / passes) / p.batch, gpu, c["l2_usable"])
     # Blocks on edge tiles fall behind their neighbours, and fetch the shared operand again.
     lag = np.where(g.along_m, edge_m_us, edge_n_us) / (sm_us + supply_us) * (sharers > 1)

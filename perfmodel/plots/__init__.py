@@ -8,12 +8,13 @@ from perfmodel.plots.charts import (
     tile_map,
     time_shares,
 )
-from perfmodel.plots.roofs import roofline
+from perfmodel.plots.roofs import hierarchical_roofline, roofline
 from perfmodel.plots.style import save
 
 __all__ = [
     "energy_front",
     "feature_importance",
+    "hierarchical_roofline",
     "predicted_vs_measured",
     "roofline",
     "runtime_vs_m",

@@ -12,7 +12,7 @@ from perfmodel.core import schema
 from perfmodel.core.errors import PerfmodelError, unknown
 from perfmodel.core.gpu import find_gpu
 from perfmodel.core.problem import flop, operand_bytes, parse_dtype
-from perfmodel.model import AnyModel, as_models
+from perfmodel.model import AnyModel, Model, as_models
 from perfmodel.models.fitted import Fitted
 from perfmodel.plots import style
 
@@ -62,6 +62,33 @@ def roofline(
     y_label = "Energy efficiency (GFLOP/J)" if energy else "Speed (TFLOP/s)"
     style.log_axes(ax, "Arithmetic intensity (FLOP per operand byte)", y_label)
     ax.set_title(style.plain(", ".join(m.gpu.title for m in models)))
+    style.legend_beside(ax)
+    return ax
+
+
+def hierarchical_roofline(model: Model, kernels: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """Each row twice: against its predicted traffic to DRAM, and against that to L2."""
+    table, gpu = model.predict(kernels, counters=True), model.gpu
+    peak = gpu.peak_tflops[table["dtype"].iloc[0]]
+    hopper = next(part for part in model.fitted.parts if part.counters)
+    l2_gbps = hopper.constants["l2_bytes_per_clock"] * gpu.sm_count * gpu.clock_mhz / 1e3
+    levels = {"dram": ("DRAM, datasheet", gpu.dram_gbps), "l2": ("L2, fitted", l2_gbps)}
+    x = table[[f"pred_{level}_flop_per_byte" for level in levels]]
+    y = table["pred_tflops"]
+    ridge = peak * 1e3 / gpu.dram_gbps
+    reach = min(x.min().min() / 1.6, ridge / 30), max(x.max().max() * 1.6, ridge * 8)
+    ax = style.axes(ax)
+    if len(table) <= 50:
+        ax.hlines(y, x.iloc[:, 0], x.iloc[:, 1], color="#bbbbbb", lw=0.7, zorder=1)
+    for (name, gbps), column, colour in zip(levels.values(), x, style.COLOURS, strict=False):
+        corners = np.array([reach[0], peak * 1e3 / gbps, reach[1]])
+        label = f"{name}: {gbps / 1e3:.3g} TB/s"
+        ax.plot(corners, np.minimum(peak, corners * gbps / 1e3), color=colour, label=label)
+        ax.scatter(x[column], y, color=colour, marker="x", **style.marker_style(len(table)))
+    ax.plot([], [], "x", color="#555555", label="predicted")
+    ax.set(xlim=reach, ylim=(min(y.min(), reach[0] * gpu.dram_gbps / 1e3) / 1.6, peak * 1.8))
+    style.log_axes(ax, "Arithmetic intensity (FLOP per byte at each level)", "Speed (TFLOP/s)")
+    ax.set_title(style.plain(gpu.title))
     style.legend_beside(ax)
     return ax
 
