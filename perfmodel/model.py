@@ -71,7 +71,7 @@ class Model:
         problem = Problem.parse(m, n, k, batch, dtype or default_dtype(backend), layout)
         goal, top = Goal(objective, sustained), parse_size("top", top)
         pool = self._pool(problem.dtype, problem.layout, backend, _kernel_list(candidates))
-        costs = pool.problem_costs(problem, goal)
+        costs = pool.problem_costs(problem, goal, top)
         chosen = costs.argsort(kind="stable")[:top]
         chosen = chosen[np.isfinite(costs[chosen])]
         if not len(chosen):

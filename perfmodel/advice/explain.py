@@ -119,7 +119,7 @@ def explain(fitted: Fitted, problem: Problem, kernel: Kernel) -> Explanation:
 
 def _best_kernel(fitted: Fitted, problem: Problem, backend: str | None) -> Kernel:
     pool = Candidates(fitted, problem.dtype, problem.layout, backend)
-    costs = pool.problem_costs(problem, Goal())
+    costs = pool.problem_costs(problem, Goal(), top=1)
     usable = [pool.routes[i].kernel for i in np.argsort(costs) if np.isfinite(costs[i])]
     if not usable:
         raise pool.refusal(problem)

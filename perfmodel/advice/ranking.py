@@ -43,6 +43,7 @@ class _Group:
     """The candidates that one part answers, as arrays."""
 
     first: Route
+    width: int
     k: Kernels
     alignment: np.ndarray
     seen: np.ndarray
@@ -70,6 +71,7 @@ class Candidates:
         self._groups = [
             _Group(
                 group[0],
+                len(group),
                 Kernels.of([route.kernel for route in group]),
                 np.array([route.alignment_bytes(DTYPE_BYTES[dtype][0]) for route in group]),
                 np.array([route.seen for route in group], dtype=float),
@@ -104,35 +106,38 @@ class Candidates:
             raise PerfmodelError(f"no candidate can be advised: {reason}")
         return routes
 
-    def problem_costs(self, problem: Problem, goal: Goal) -> np.ndarray:
-        """A cost for each route, which is infinite if it is unusable."""
+    def problem_costs(self, problem: Problem, goal: Goal, top: int) -> np.ndarray:
+        """A cost for each route: infinite if it is unusable, or surely not among the `top`."""
         m, n, k, batch = float(problem.m), float(problem.n), float(problem.k), float(problem.batch)
         p = Problems.of(m, n, k, batch, self.dtype, self.layout, self.fitted.gpu)
-        return np.concatenate([self._costs(p, group, slice(None), goal) for group in self._groups])
+        return np.concatenate([self._costs(p, group, goal, top) for group in self._groups])
 
-    def costs(self, m: Array, n: Array, k: Array, batch: Array, goal: Goal) -> np.ndarray:
-        """`problem_costs` for arrays of sizes, a row for each."""
+    def costs(self, sizes: np.ndarray, goal: Goal, top: int) -> np.ndarray:
+        """`problem_costs` for many problems, a row for each. `sizes` is m, n, k and batch."""
+        m, n, k, batch = sizes
         p = Problems.of(m, n, k, batch, self.dtype, self.layout, self.fitted.gpu)
         blocks = []
         for group in self._groups:
-            rows, columns = np.divmod(np.arange(len(m) * len(group.seen)), len(group.seen))
-            blocks.append(self._costs(take(p, rows), group, columns, goal).reshape(len(m), -1))
+            rows, which = np.divmod(np.arange(len(m) * group.width), group.width)
+            repeated = replace(
+                group, k=take(group.k, which), alignment=group.alignment[which], seen=group.seen[which]
+            )
+            blocks.append(self._costs(take(p, rows), repeated, goal, top).reshape(len(m), -1))
         return np.hstack(blocks)
 
-    def _costs(self, p: Problems, group: _Group, which: slice | np.ndarray, goal: Goal) -> Array:
+    def _costs(self, p: Problems, group: _Group, goal: Goal, top: int) -> Array:
         part, coverage, gpu = group.first.part, group.first.coverage, self.fitted.gpu
-        usable = routing.answerable(p, group.alignment[which], coverage, self.fitted)
-        e = part.estimate(p, group.k if isinstance(which, slice) else take(group.k, which), gpu)
-        trust = part.trust(p) * group.seen[which]
-        cost = part.runtime_us(p, e, gpu, trust)
-        if goal.needs_power:
-            load = sustained_load(part, coverage, p, e, cost, gpu, trust)
-            cost = np.inf if load is None else np.nan_to_num(goal.cost(*load), nan=np.inf)
+        usable = routing.answerable(p, group.alignment, coverage, self.fitted)
+        e, trust = part.estimate(p, group.k, gpu), part.trust(p) * group.seen
+        if not goal.needs_power:
+            return part.contender_runtimes_us(p, e, gpu, trust, usable.reshape(-1, group.width), top)
+        load = sustained_load(part, coverage, p, e, part.runtime_us(p, e, gpu, trust), gpu, trust)
+        cost = np.inf if load is None else np.nan_to_num(goal.cost(*load), nan=np.inf)
         return np.where(usable, cost, np.inf)
 
     def refusal(self, problem: Problem) -> PerfmodelError:
         """Why no candidate is usable."""
-        usable = np.flatnonzero(np.isfinite(self.problem_costs(problem, Goal())))
+        usable = np.flatnonzero(np.isfinite(self.problem_costs(problem, Goal(), len(self.routes))))
         if not len(usable):
             return routing.refusal(self.routes[-1], problem, self.fitted)
         backend = self.routes[usable[-1]].kernel.backend

@@ -37,8 +37,7 @@ def advise_table(
             continue
         step = max(1, prediction.CHUNK_ROWS // len(pool.routes))
         for rows in np.split(group, range(step, len(group), step)):
-            m, n, k, batch = sizes[:, rows]
-            found, ranks, chosen = best(pool.costs(m, n, k, batch, goal), top)
+            found, ranks, chosen = best(pool.costs(sizes[:, rows], goal, top), top)
             for row in np.delete(rows, found):
                 (problem,) = schema.problems(problems.iloc[[row]])
                 prediction.refuse(problems, row, pool.refusal(problem), reasons)

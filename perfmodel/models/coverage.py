@@ -1,15 +1,16 @@
 """What a model has seen, and so what it may answer."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from perfmodel.core.kernel import Kernel
-from perfmodel.physics.gemms import Array, Problems
+from perfmodel.physics.gemms import Array, Problems, smaller
 
-# The trees' correction fades to nothing by this factor outside the training range.
-FADE_FACTOR = 4.0
+# The trees' correction fades to nothing a factor of 4 outside the training range.
+_FADE_LOG = math.log(4)
 FAST_ALIGNMENT_BYTES = 16
 
 
@@ -45,7 +46,7 @@ class Range:
 
     def trust(self, p: Problems) -> Array:
         """The weight of the trees' correction."""
-        return np.maximum(1 - np.log(self.excess(p)) / np.log(FADE_FACTOR), 0)
+        return 1 - smaller(np.log(self.excess(p)) / _FADE_LOG, 1.0)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from perfmodel.models.counters import CounterModel
 from perfmodel.models.coverage import Range
-from perfmodel.models.learners import Learner, coarse_forest
+from perfmodel.models.learners import Learner, boosted, coarse_forest
 from perfmodel.models.part import MEASURED, Interval, Part, PowerModel, power_features
 from perfmodel.models.samples import Samples
 from perfmodel.models.trees import Trees, matrix
@@ -77,7 +77,7 @@ def fit_runtime(samples: Samples, learner: Learner, base: Part | None, same_arch
     best_us = samples.frame.groupby(samples.problem_ids)["runtime_us"].transform("min").to_numpy()
     weight = 1 + 2 * (best_us / samples.runtime_us) ** 4
     trees = learner(x, y, names, weight / weight.mean())
-    return replace(part, trees=inherited + trees if inherited else trees)
+    return replace(part, trees=inherited + trees if inherited else trees, boosted=learner is boosted and not inherited)
 
 
 def _correction(trees: Trees, part: Part, samples: Samples) -> np.ndarray:

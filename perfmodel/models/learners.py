@@ -22,12 +22,12 @@ def boosted(x: np.ndarray, y: np.ndarray, names: Sequence[str], weight: np.ndarr
     settings = {
         # Nearly the absolute error, which is what we report, and which outliers do not drag.
         "objective": "reg:pseudohubererror",
-        "huber_slope": 0.1,
+        "huber_slope": 0.1 if large else 0.2,
         "base_score": 0.0,
-        "eta": 0.08 if large else 0.04,
-        "max_depth": 9 if large else 6,
-        "min_child_weight": 10 if large else 3,
-        "lambda": 5,
+        "eta": 0.08 if large else 0.05,
+        "max_depth": 9 if large else 7 if len(y) > 1000 else 5,
+        "min_child_weight": 10 if large else 1,
+        "lambda": 5 if large else 3,
         "subsample": 0.8,
         "colsample_bynode": 0.3,
         "max_delta_step": 1,

@@ -8,13 +8,14 @@ import numpy as np
 from perfmodel.core.gpu import Gpu
 from perfmodel.models.counters import CounterModel
 from perfmodel.models.coverage import Coverage, Range
-from perfmodel.models.trees import Trees
+from perfmodel.models.trees import Trees, matrix
 from perfmodel.physics import FAMILIES, power
 from perfmodel.physics.gemms import Array, Estimate, Kernels, Problems
 from perfmodel.physics.roofline import roofline_us
 
 # Where a part's knowledge comes from. Predictions repeat it in their `basis` column.
 MEASURED, TRANSFERRED, ROOFLINE = "measured", "transferred", "roofline estimate"
+_FIRST_TREES, _CONTENDER_MARGIN, _MIN_TO_SHORTLIST = 30, 1.05, 10
 
 
 def precision(dtype: str) -> str:
@@ -81,6 +82,7 @@ class Part:
     coverage: list[Coverage]
     range: Range | None = None
     trees: Trees | None = None
+    boosted: bool = False  # Whether `trees` is one sequence of ever smaller corrections.
     interval: Interval | None = None
     power: PowerModel | None = None
     counters: CounterModel | None = None
@@ -103,3 +105,24 @@ class Part:
         if self.trees is not None:
             time_us = time_us * np.exp(trust * self.trees.evaluate(e.features, np.shape(time_us)))
         return np.maximum(time_us, roofline_us(p, gpu))
+
+    def contender_runtimes_us(
+        self, p: Problems, e: Estimate, gpu: Gpu, trust: Array, usable: np.ndarray, top: int
+    ) -> np.ndarray:
+        """`runtime_us` for what may be among a problem's `top`, and infinity for the rest.
+
+        `usable` has a row for each problem. Boosting makes most of its correction in its first
+        trees, so the physics and those pick the contenders.
+        """
+        trees, width = self.trees, usable.shape[-1]
+        if trees is None or not self.boosted or width < 2 * top + _MIN_TO_SHORTLIST:
+            return np.where(usable.ravel(), self.runtime_us(p, e, gpu, trust), np.inf)
+        x = matrix(e.features, trees.names, (usable.size,))
+        rough = e.time_us * np.exp(trust * trees.predict(x, slice(_FIRST_TREES)))
+        rough = np.where(usable, rough.reshape(usable.shape), np.inf)
+        bar = np.partition(rough, top - 1)[..., top - 1, None] * _CONTENDER_MARGIN
+        rows = np.flatnonzero((rough <= bar) & usable)
+        out = np.full(usable.size, np.inf)
+        rest = trees.predict(x[rows], slice(_FIRST_TREES, None))
+        out[rows] = rough.ravel()[rows] * np.exp(trust[rows] * rest)
+        return np.maximum(out, roofline_us(p, gpu))

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from perfmodel import backends
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.kernel import Kernel
@@ -12,7 +10,7 @@ from perfmodel.models import coverage as coverages
 from perfmodel.models.coverage import FAST_ALIGNMENT_BYTES, Coverage
 from perfmodel.models.fitted import Fitted
 from perfmodel.models.part import Part
-from perfmodel.physics.gemms import Array, Problems
+from perfmodel.physics.gemms import Array, Problems, smaller
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +36,7 @@ def answerable(p: Problems, alignment_bytes: Array, coverage: Coverage, fitted: 
     """For many rows at once. `refusal` words the reason for one."""
     a, b, d = p.row_alignments()
     fits = p.a_bytes + p.b_bytes + p.d_bytes <= fitted.gpu.memory_gb * 2**30
-    return (np.minimum(np.minimum(a, b), d) >= alignment_bytes) & (
+    return (smaller(smaller(a, b), d) >= alignment_bytes) & (
         fits & ((p.batch == 1) | coverage.batched)
     )
 

@@ -58,7 +58,7 @@ class Trees:
         feature: np.ndarray,
         number: np.ndarray,
     ) -> "Trees":
-        """From nodes in breadth-first order, which fixes the children. Raises ValueError if unsound."""
+        """From nodes in breadth-first order, which fixes their children. Checks them too."""
         roots, is_branch = roots.astype(np.intp), is_branch.astype(bool)
         nodes, sizes = np.arange(len(is_branch)), np.diff(roots, append=len(is_branch))
         before = np.cumsum(is_branch) - is_branch
@@ -105,24 +105,26 @@ class Trees:
     def _threshold(self) -> np.ndarray:
         return np.where(self.is_branch, self.number, np.float32(np.nan))  # Nothing reaches NaN.
 
-    def predict(self, x: np.ndarray) -> np.ndarray:
-        """`x` is float32, with a row for each prediction and a column for each name."""
-        step = max(1, _CELLS_PER_PASS // len(self.roots))
+    def predict(self, x: np.ndarray, trees: slice = slice(None)) -> np.ndarray:
+        """The sum of some trees. `x` is float32, with a column for each name."""
+        roots = self.roots[trees]
+        step = max(1, _CELLS_PER_PASS // max(len(roots), 1))
         if len(x) <= step:
-            return self._sum(x)
-        return np.concatenate([self._sum(x[i : i + step]) for i in range(0, len(x), step)])
+            return self._sum(x, roots)
+        return np.concatenate([self._sum(x[i : i + step], roots) for i in range(0, len(x), step)])
 
     def evaluate(self, features: dict[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
         return self.predict(matrix(features, self.names, shape)).reshape(shape)
 
-    def _sum(self, x: np.ndarray) -> np.ndarray:
-        values, starts = x.ravel(), np.arange(len(x))[:, None] * x.shape[1]
-        feature, threshold, left = self.feature, self._threshold, self.left
-        node = self.roots[None, :]
+    def _sum(self, x: np.ndarray, roots: np.ndarray) -> np.ndarray:
+        # Rows run along the last axis, so that one tree's nodes are read while they are in cache.
+        values, feature, threshold, left = x.ravel(), self.feature, self._threshold, self.left
+        node = roots.repeat(len(x))
+        starts = np.tile(np.arange(len(x)) * x.shape[1], len(roots)) if len(x) > 1 else None
         for _ in range(self.depth):
-            right = values.take(feature.take(node) + starts) >= threshold.take(node)
-            node = left.take(node) + right
-        return self.number.take(node).sum(axis=1, dtype=np.float64) + np.zeros(len(x))
+            place = feature[node] if starts is None else feature[node] + starts
+            node = left[node] + (values[place] >= threshold[node])
+        return self.number[node].reshape(len(roots), len(x)).sum(axis=0, dtype=np.float64)
 
     def importance(self) -> dict[str, float]:
         """Each feature's share of the splits, where a split counts half as much as its parent."""

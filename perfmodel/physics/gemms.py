@@ -1,5 +1,6 @@
 """The physics' input and output: many GEMMs at once, as arrays that broadcast together."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -154,3 +155,12 @@ def problem_features(p: Problems) -> dict[str, Array]:
         **{"a_alignment": a_alignment, "b_alignment": b_alignment, "d_alignment": d_alignment},
         **{"is_fp16": p.is_fp16, "a_row_major": p.a_row_major, "b_row_major": p.b_row_major},
     }
+
+
+def smaller(a: Array, b: Array) -> Array:
+    """np.minimum, without its cost on the plain floats of a single problem."""
+    return min(a, b) if isinstance(a, float) and isinstance(b, float) else np.minimum(a, b)
+
+
+def rounded_up(x: Array) -> Array:
+    return float(math.ceil(x)) if isinstance(x, float) else np.ceil(x)

@@ -14,6 +14,7 @@ from perfmodel.physics.gemms import (
     Kernels,
     Problems,
     problem_features,
+    smaller,
     soft_max,
 )
 from perfmodel.physics.memory import miss_share
@@ -140,7 +141,7 @@ def zero_fill_us(
 def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     g, clock, common = grid(p, k, gpu), gpu.clock_mhz, problem_features(p)
     a_bytes, b_bytes, d_bytes = p.a_bytes, p.b_bytes, p.d_bytes
-    alignment = np.minimum(common["a_alignment"], common["b_alignment"])
+    alignment = smaller(common["a_alignment"], common["b_alignment"])
     split_sector, split_line = 1.0 * (alignment < 32), 1.0 * (alignment < 128)
     split_output = common["d_alignment"] < 32
     area, depth_bytes = k.tile_m * k.tile_n, k.tile_k * p.in_bytes

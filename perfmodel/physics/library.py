@@ -4,6 +4,7 @@ import numpy as np
 
 from perfmodel.core.gpu import Gpu
 from perfmodel.physics.gemms import (
+    Array,
     Constant,
     Constants,
     Estimate,
@@ -11,6 +12,8 @@ from perfmodel.physics.gemms import (
     Kernels,
     Problems,
     problem_features,
+    rounded_up,
+    smaller,
     soft_max,
 )
 from perfmodel.physics.memory import dram_bytes
@@ -54,77 +57,74 @@ _AREA = _TILE_M * _TILE_N
 _MIN_SPLIT_DEPTH = 256
 
 
-def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
-    common, clock = problem_features(p), gpu.clock_mhz
-    inputs = np.minimum(common["a_alignment"], common["b_alignment"])
-    alignment = np.minimum(inputs, common["d_alignment"])
-    unaligned = alignment < 16
-    load_cost = (
-        1 + c["split_sector"] * (inputs < 32) + c["unaligned_load"] * unaligned * 16 / alignment
-    )
-    sm_rate = p.peak_flop_per_us / gpu.sm_count * c["matrix_efficiency"]
-    per_problem = np.broadcast_arrays(
-        *(p.m, p.n, p.k, p.batch + 0 * k.variant),  # One row for each solution too.
-        2 * (1 + c["unaligned_matrix"] * unaligned) / sm_rate,
-        p.in_bytes * load_cost / (c["load_bytes_per_clock"] * clock),
-        p.out_bytes / (c["store_bytes_per_clock"] * clock),
-        c["depth_us"] * (1 + c["unaligned_depth"] * unaligned),
-    )
-    m, n, depth, batch, multiply_us, load_us, store_us, wait_us = np.array(per_problem)[..., None]
+def _column(value: Array) -> Array:
+    return value if isinstance(value, float) else value[:, None]
 
-    # From here the last axis runs over the tiles.
-    outputs = np.ceil(m / _TILE_M) * np.ceil(n / _TILE_N) * batch
-    split = np.minimum(np.minimum(gpu.sm_count / outputs, depth / _MIN_SPLIT_DEPTH), _MAX_SPLIT)
+
+def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
+    common, clock, sms = problem_features(p), gpu.clock_mhz, gpu.sm_count
+    inputs = smaller(common["a_alignment"], common["b_alignment"])
+    alignment = smaller(inputs, common["d_alignment"])
+    unaligned = alignment < 16
+    load_cost = 1 + c["split_sector"] * (inputs < 32) + c["unaligned_load"] * unaligned * 16 / alignment
+    sm_rate = p.peak_flop_per_us / sms * c["matrix_efficiency"]
+    multiply_us = 2 * (1 + c["unaligned_matrix"] * unaligned) / sm_rate
+    load_us = p.in_bytes * load_cost / (c["load_bytes_per_clock"] * clock)
+    write_us = p.out_bytes / (c["store_bytes_per_clock"] * clock)
+    depth_us = c["depth_us"] * (1 + c["unaligned_depth"] * unaligned)
+
+    # From here until the choice, the last axis runs over the tiles.
+    m, n, depth = _column(p.m), _column(p.n), _column(p.k)
+    outputs = np.ceil(m / _TILE_M) * np.ceil(n / _TILE_N) * _column(p.batch)
+    split = np.minimum(np.minimum(sms / outputs, depth / _MIN_SPLIT_DEPTH), _MAX_SPLIT)
     split = np.maximum(np.floor(split), 1)
-    per_sm = outputs * split / gpu.sm_count
+    per_sm = outputs * split / sms
     rounds = np.maximum(per_sm + c["whole_waves"] * (np.ceil(per_sm) - per_sm), 1)
     length = rounds * depth / split
     rows = np.minimum(m, _TILE_M) + np.minimum(n, _TILE_N)
-    matrix, loading = length * _AREA * multiply_us, length * rows * load_us
-    waiting = length * wait_us + rounds * c["tile_us"]
-    storing = rounds * _AREA * store_us
-    splitting = (split > 1) * c["split_us"]
+    matrix, loading = length * _AREA * _column(multiply_us), length * rows * _column(load_us)
+    waiting = length * _column(depth_us) + rounds * c["tile_us"]
+    storing = rounds * _AREA * _column(write_us)
     sm = soft_max(c["overlap"], matrix, loading, waiting, storing)
-
-    choices = np.array(
-        [sm, splitting, matrix, loading, waiting, storing, per_sm, split, outputs, rows]
-    )
-    best = (sm + splitting).argmin(axis=-1)
-    chosen = np.take_along_axis(choices, best[None, ..., None], axis=-1)[..., 0]
-    sm_us, split_us, matrix_us, l2_us, wait_us, store_us, per_sm, split, outputs, rows = chosen
+    best = (sm + (split > 1) * c["split_us"]).argmin(axis=-1)
+    choices = np.array([sm, matrix, loading, waiting, storing, per_sm, split, outputs, rows])
+    chosen = choices[:, np.arange(len(best)), best] if best.ndim else choices[:, best].tolist()
+    sm_us, matrix_us, l2_us, wait_us, store_us, per_sm, split, outputs, rows = chosen
     area = _AREA[best]
 
-    side = np.sqrt(gpu.sm_count * area)
+    side = (sms * area) ** 0.5
     traffic = dram_bytes(p, side, side, gpu, c["l2_usable"])
     dram_us = traffic + (c["dram_write_cost"] - 1) * p.d_bytes
     dram_us = dram_us / (c["dram_efficiency"] * gpu.dram_gbps * 1e3)
-    fixed_us = c["launch_us"] + c["unaligned_us"] * unaligned + split_us
+    fixed_us = c["launch_us"] + c["unaligned_us"] * unaligned + c["split_us"] * (split > 1)
     time_us = fixed_us + soft_max(c["overlap"], sm_us, dram_us)
 
     terms_us = {"compute": matrix_us, "l2": l2_us, "dram": dram_us, "epilogue": store_us}
     terms_us["latency"] = fixed_us + wait_us
     # The real tile may be another, so the trees also see how common ones would fill the waves.
-    waves_128 = np.ceil(p.m / 128) * np.ceil(p.n / 128) * p.batch / gpu.sm_count
-    waves_256 = np.ceil(p.m / 128) * np.ceil(p.n / 256) * p.batch / gpu.sm_count
-    executed = 2 * outputs * area * p.k
+    tiles_m, tiles_n = rounded_up(p.m / 128), rounded_up(p.n / 128)
+    waves_128 = tiles_m * tiles_n * p.batch / sms
+    waves_256 = tiles_m * rounded_up(p.n / 256) * p.batch / sms
+    executed, flop = 2 * outputs * area * p.k, p.flop
     features = {
         **common,
         **{f"{name}_share": term / time_us for name, term in terms_us.items()},
         **{"time_us": time_us, "area": area, "split": split, "waves": per_sm},
         **{"alignment": alignment, "input_alignment": inputs, "variant": k.variant},
-        **{"waves_128": waves_128, "filled_128": waves_128 / np.ceil(waves_128)},
-        "filled_256": waves_256 / np.ceil(waves_256),
-        "filled_m": p.m / (np.ceil(p.m / 128) * 128),
-        "filled_n": p.n / (np.ceil(p.n / 128) * 128),
-        "filled_k": p.k / (np.ceil(p.k / 64) * 64),
-        "shortest_side": np.minimum(p.m, p.n),
+        **{"waves_128": waves_128, "filled_128": waves_128 / rounded_up(waves_128)},
+        "filled_256": waves_256 / rounded_up(waves_256),
+        **{"filled_m": p.m / (tiles_m * 128), "filled_n": p.n / (tiles_n * 128)},
+        "filled_k": p.k / (rounded_up(p.k / 64) * 64),
+        "shortest_side": smaller(p.m, p.n),
+        # A library may choose its kernel by one matrix of a batch.
+        **{"matrix_outputs": p.m * p.n, "matrix_flop": flop / p.batch},
         "depth_per_output": p.k * p.k / (p.m * p.n * p.batch),
-        "useful_share": p.flop / executed,
-        "peak_share": p.flop / p.peak_flop_per_us / time_us,
+        "useful_share": flop / executed,
+        "peak_share": flop / p.peak_flop_per_us / time_us,
     }
     loads = outputs * rows * p.k * p.in_bytes
     return Estimate(
-        time_us=time_us,
+        time_us=time_us + 0 * k.variant,  # One for each solution.
         terms_us=terms_us,
         executed_flop=executed,
         smem_bytes=2 * loads,
@@ -132,7 +132,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
         dram_bytes=traffic,
         tiles=np.nan,
         slots=np.nan,
-        busy_share=per_sm / np.ceil(per_sm),
+        busy_share=per_sm / rounded_up(per_sm),
         occupancy=np.nan,
         features=features,
     )

@@ -1,9 +1,7 @@
 """Traffic to DRAM."""
 
-import numpy as np
-
 from perfmodel.core.gpu import Gpu
-from perfmodel.physics.gemms import Array, Problems
+from perfmodel.physics.gemms import Array, Problems, smaller
 
 
 def miss_share(working_bytes: Array, gpu: Gpu, usable: float) -> Array:
@@ -18,7 +16,7 @@ def dram_bytes(p: Problems, wave_m: Array, wave_n: Array, gpu: Gpu, usable: floa
 
     A wave of tiles covers `wave_m` rows and `wave_n` columns of the output.
     """
-    a_again = p.a_bytes * np.maximum(p.n / wave_n - 1, 0)
-    b_again = p.b_bytes * np.maximum(p.m / wave_m - 1, 0)
-    missed = miss_share(np.minimum(p.a_bytes, p.b_bytes) / p.batch, gpu, usable)
+    a_again = p.a_bytes * (p.n / smaller(wave_n, p.n) - 1)
+    b_again = p.b_bytes * (p.m / smaller(wave_m, p.m) - 1)
+    missed = miss_share(smaller(p.a_bytes, p.b_bytes) / p.batch, gpu, usable)
     return p.a_bytes + p.b_bytes + p.d_bytes + missed * (a_again + b_again)
