@@ -24,7 +24,9 @@ class Peer(nv.NvMatmulHeuristicsInterface):
         self.loadInternalDiscoverySet(_LAYOUT, self._hardware)
         self._backend = self.createBackend(target)
         if limited:
-            check = nv.NvMatmulHeuristicsBackendPropertyCallbackKind.KERNEL_ADDITIONAL_VALIDITY_CHECK
+            check = (
+                nv.NvMatmulHeuristicsBackendPropertyCallbackKind.KERNEL_ADDITIONAL_VALIDITY_CHECK
+            )
             self.setBackendCallbackProperty(self._backend, check, _is_ours)
 
     def __del__(self) -> None:
@@ -33,7 +35,9 @@ class Peer(nv.NvMatmulHeuristicsInterface):
     def picks(self, m: int, n: int, k: int, count: int = 5) -> list[tuple[int, ...]]:
         problem = self.makeNvMatmulHeuristicsProblem(m, n, k, _LAYOUT)
         found = self.getEx(problem, count, self._backend, self._hardware)
-        configurations = (x["nvmmhKernelConfiguration"] for x in sorted(found, key=lambda x: x["runtime"]))
+        configurations = (
+            x["nvmmhKernelConfiguration"] for x in sorted(found, key=lambda x: x["runtime"])
+        )
         return [(*c.cta, *c.cluster) for c in configurations]
 
 

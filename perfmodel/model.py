@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -29,7 +29,7 @@ from perfmodel.workloads.calls import Workload
 from perfmodel.workloads.reading import read_workload
 from perfmodel.workloads.summary import Report, summarise
 
-KernelList = pd.DataFrame | str | Path | Sequence[Kernel | dict[str, Any]]
+KernelList: TypeAlias = pd.DataFrame | str | Path | Sequence[Kernel | dict[str, Any]]
 
 
 class Model:
@@ -121,7 +121,7 @@ class Model:
         """Why a kernel takes its time. Name it by its columns, or get the best with a tile."""
         for name in kernel.keys() - set(KERNEL_COLUMNS):
             raise unknown("kernel setting", name, KERNEL_COLUMNS)
-        (given,) = _kernel_list([{"backend": None, **kernel}]) or ()
+        (given,) = _kernel_list([{"backend": None, **kernel}]) or [Kernel("")]
         problem = Problem.parse(m, n, k, batch, dtype or default_dtype(given.backend), layout)
         return explain(self.fitted, problem, given)
 
@@ -166,7 +166,11 @@ class Model:
 
     def _footnotes(self) -> list[str]:
         counters = reports.counter_notes(self.accuracy())
-        return [*counters, *self.fitted.notes, *(f"Data: {credit}" for credit in self.fitted.credits)]
+        return [
+            *counters,
+            *self.fitted.notes,
+            *(f"Data: {credit}" for credit in self.fitted.credits),
+        ]
 
 
 AnyModel = Model | Gpu | str | Path

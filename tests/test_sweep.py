@@ -46,14 +46,26 @@ def test_illegal_and_unbuildable_kernels_get_their_reasons(cli, stand_in, nvcc, 
     cli("collect", write_jobs(tmp_path / "j.csv", [8, 16, 24, 32], **tiles, backend="cutlass"))
     rows = pd.read_parquet("measurements.parquet")
     assert rows["status"].tolist() == ["ok", "illegal", "build_failed", "illegal"]
-    for reason, word in zip(rows["reason"][1:], ["tile_m", "static assertion", "k must"], strict=True):
+    for reason, word in zip(
+        rows["reason"][1:], ["tile_m", "static assertion", "k must"], strict=True
+    ):
         assert word in reason
 
 
 @pytest.mark.parametrize("output", ["out.parquet", "out.csv"])
 def test_a_sweep_adds_only_what_is_missing(cli, stand_in, nvcc, tmp_path, output):
-    cli("collect", write_jobs(tmp_path / "a.csv", [1, 2], tile_m=[64, None], tile_n=[64, None]), "-o", output)
-    jobs = write_jobs(tmp_path / "b.csv", [1, 1, 2, 3, 3], tile_m=[64, 128, None, None, None], tile_n=[64, 64, None, None, None])
+    cli(
+        "collect",
+        write_jobs(tmp_path / "a.csv", [1, 2], tile_m=[64, None], tile_n=[64, None]),
+        "-o",
+        output,
+    )
+    jobs = write_jobs(
+        tmp_path / "b.csv",
+        [1, 1, 2, 3, 3],
+        tile_m=[64, 128, None, None, None],
+        tile_n=[64, 64, None, None, None],
+    )
     assert "2 jobs were done before" in cli("collect", jobs, "-o", output).err
     rows = pd.read_csv(output) if output.endswith("csv") else pd.read_parquet(output)
     assert rows["m"].tolist() == [1, 2, 1, 3]

@@ -58,9 +58,10 @@ class Explanation:
             lines.append("The library picks its own tile, so its waves and occupancy are unknown.")
         else:
             lines += [
-                f"Waves: {f['waves']:,}, for {f['tiles']:,} tiles at {f['tiles_per_wave']:,} a wave. "
+                f"Waves: {f['waves']:,}, for {f['tiles']:,} tiles "
+                f"at {f['tiles_per_wave']:,} a wave. "
                 f"{percent(f['last_wave_idle'])} of the last is idle.",
-                f"Padding: {percent(f['padding_waste'])} of the multiplies are outside the matrices.",
+                f"Padding: {percent(f['padding_waste'])} of the multiplies are past the edges.",
                 f"Occupancy: {percent(f['occupancy'])} of an SM's warps.",
             ]
         return [

@@ -120,7 +120,10 @@ class Candidates:
         for group in self._groups:
             rows, which = np.divmod(np.arange(len(m) * group.width), group.width)
             repeated = replace(
-                group, k=take(group.k, which), alignment=group.alignment[which], seen=group.seen[which]
+                group,
+                k=take(group.k, which),
+                alignment=group.alignment[which],
+                seen=group.seen[which],
             )
             blocks.append(self._costs(take(p, rows), repeated, goal, top).reshape(len(m), -1))
         return np.hstack(blocks)
@@ -130,7 +133,9 @@ class Candidates:
         usable = routing.answerable(p, group.alignment, coverage, self.fitted)
         e, trust = part.estimate(p, group.k, gpu), part.trust(p) * group.seen
         if not goal.needs_power:
-            return part.contender_runtimes_us(p, e, gpu, trust, usable.reshape(-1, group.width), top)
+            return part.contender_runtimes_us(
+                p, e, gpu, trust, usable.reshape(-1, group.width), top
+            )
         load = sustained_load(part, coverage, p, e, part.runtime_us(p, e, gpu, trust), gpu, trust)
         cost = np.inf if load is None else np.nan_to_num(goal.cost(*load), nan=np.inf)
         return np.where(usable, cost, np.inf)

@@ -58,9 +58,13 @@ def readable(table: pd.DataFrame, with_problem: bool = True) -> pd.DataFrame:
 
 
 def caveats(table: pd.DataFrame) -> list[str]:
-    outside = [_CAVEATS[basis] for basis in table.loc[~table["in_range"], "basis"].dropna().unique()]
+    outside = [
+        _CAVEATS[basis] for basis in table.loc[~table["in_range"], "basis"].dropna().unique()
+    ]
     borrowed = [basis for basis in table["power_basis"].dropna().unique() if basis != MEASURED]
-    return outside + [f"Power and energy are {basis}, not measured on this GPU." for basis in borrowed]
+    return outside + [
+        f"Power and energy are {basis}, not measured on this GPU." for basis in borrowed
+    ]
 
 
 def verdict(table: pd.DataFrame, library: pd.DataFrame | None, goal: Goal) -> str:

@@ -1,6 +1,7 @@
 """The `perfmodel` command. Each command imports what it needs, so that `--help` is quick."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -17,7 +18,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (ask.advise, ask.predict, ask.explain, tune.tune):
+_TAKE_SIZES: tuple[Callable[..., None], ...] = (ask.advise, ask.predict, ask.explain, tune.tune)
+for command in _TAKE_SIZES:
     # Lets a negative size through as an argument, to be refused as a size.
     app.command(context_settings={"ignore_unknown_options": True})(command)
 for command in (

@@ -129,7 +129,10 @@ def calibrate(
         name = parse_dtype(dtype or ("bf16" if "bf16" in card.peak_tflops else "fp16"))
         card.peak_flops(name)
         plans = [
-            [replace(job, problem=replace(job.problem, dtype=name)) for job in read_plan(plan).jobs(card)]
+            [
+                replace(job, problem=replace(job.problem, dtype=name))
+                for job in read_plan(plan).jobs(card)
+            ]
             for plan in (["quick", "runtime"] if cutlass else ["quick"])
         ]
         seconds = max(deadline - time.monotonic(), 1) / len(plans)

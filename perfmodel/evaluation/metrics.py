@@ -72,7 +72,10 @@ def _score(measured: pd.DataFrame, predicted: pd.DataFrame) -> dict[str, Any]:
         if name in predicted and len(errors := relative_error(predicted[name], measured[name])):
             row |= {"power_rows": len(errors), f"{name.split('_')[0]}_error": errors.mean()}
 
-    if "l2_bytes" in predicted and (predicted["l2_bytes"].notna() & measured["l2_bytes"].notna()).any():
+    if (
+        "l2_bytes" in predicted
+        and (predicted["l2_bytes"].notna() & measured["l2_bytes"].notna()).any()
+    ):
         row |= _counter_shares(measured, predicted)
 
     order = predicted.get("rank_by", predicted.get("runtime_us"))

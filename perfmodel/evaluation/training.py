@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -13,13 +14,13 @@ from perfmodel.io.descriptions import find_beside
 from perfmodel.io.tables import read_table
 from perfmodel.models import samples as sampling
 from perfmodel.models.fitted import Fitted
-from perfmodel.models.learners import LEARNERS
+from perfmodel.models.learners import LEARNERS, Learner
 from perfmodel.models.part import MEASURED, TRANSFERRED, Part
 from perfmodel.models.samples import Samples
 from perfmodel.models.validation import FOLDS, Recipe, Validation, cross_validate, final_part
 from perfmodel.progress import Progress, silent
 
-Data = pd.DataFrame | str | Path
+Data: TypeAlias = pd.DataFrame | str | Path
 MIN_SHAPES = 15
 MIN_SHAPES_WITH_BASE = 5
 
@@ -61,9 +62,7 @@ def validate(
         raise unknown("learner", learner, LEARNERS)
     usable = []
     for samples in dataset.parts:
-        recipe = Recipe(LEARNERS[learner])
-        if base is not None:
-            recipe = replace(recipe, **_base_for(samples, base))
+        recipe = _recipe(samples, LEARNERS[learner], base)
         needed = MIN_SHAPES_WITH_BASE if recipe.same_arch else MIN_SHAPES
         count = samples[samples.has_runtime].shape_count
         if count >= needed:
@@ -85,9 +84,11 @@ def validate(
         )
 
 
-def _base_for(samples: Samples, base: Fitted) -> dict[str, Part | bool | None]:
+def _recipe(samples: Samples, learner: Learner, base: Fitted | None) -> Recipe:
+    if base is None:
+        return Recipe(learner)
     part = next((part for part in base.parts if part.key == samples.key), None)
-    return {"base": part, "same_arch": part is not None and base.gpu.arch == samples.gpu.arch}
+    return Recipe(learner, part, part is not None and base.gpu.arch == samples.gpu.arch)
 
 
 def _library_version(samples: Samples) -> str | None:
@@ -152,7 +153,9 @@ def borrow_power(model: Fitted, lender: Fitted) -> Fitted:
     }
     parts = [replace(part, power=part.power or lent.get(part.key)) for part in model.parts]
     origins = {p.power.measured_on for p in parts if p.power and p.power.measured_on} - {a.name}
-    notes = [f"Power without an error above is transferred from {name}." for name in sorted(origins)]
+    notes = [
+        f"Power without an error above is transferred from {name}." for name in sorted(origins)
+    ]
     return replace(model, parts=parts, notes=model.notes + notes)
 
 
@@ -179,4 +182,7 @@ def _carried(base: Fitted, gpu: Gpu) -> list[Part]:
     if base.gpu.arch != gpu.arch:
         return []
     # The base's errors, intervals, power and counters say nothing certain about another board.
-    return [replace(p, basis=TRANSFERRED, accuracy=[], interval=None, power=None, counters=None) for p in measured]
+    return [
+        replace(p, basis=TRANSFERRED, accuracy=[], interval=None, power=None, counters=None)
+        for p in measured
+    ]

@@ -62,7 +62,8 @@ def fit_runtime(samples: Samples, learner: Learner, base: Part | None, same_arch
     offset = 0.0 if base is None or inherited is None else _correction(inherited, base, few)
     # One shape's rows err together, so the prior is weighed against shapes, not rows.
     stiffness = (0.15 if inherited else 0.03) * (len(few) / few.shape_count) ** 0.5
-    constants = fit_constants(family.constants, residuals, base and base.constants, stiffness)
+    prior = base.constants if base else None
+    constants = fit_constants(family.constants, residuals, prior, stiffness)
     part = Part(*samples.key, MEASURED, constants, [], Range.of(samples.p), inherited)
     if base and base.range and inherited:
         part = replace(part, range=base.range.joined(Range.of(samples.p)))
@@ -77,7 +78,11 @@ def fit_runtime(samples: Samples, learner: Learner, base: Part | None, same_arch
     best_us = samples.frame.groupby(samples.problem_ids)["runtime_us"].transform("min").to_numpy()
     weight = 1 + 2 * (best_us / samples.runtime_us) ** 4
     trees = learner(x, y, names, weight / weight.mean())
-    return replace(part, trees=inherited + trees if inherited else trees, boosted=learner is boosted and not inherited)
+    return replace(
+        part,
+        trees=inherited + trees if inherited else trees,
+        boosted=learner is boosted and not inherited,
+    )
 
 
 def _correction(trees: Trees, part: Part, samples: Samples) -> np.ndarray:
@@ -106,7 +111,8 @@ def fit_power(
         load = power.load(few.p, few_e, few.runtime_us, few.gpu, constants)
         return np.concatenate(errors(load, few))
 
-    model = PowerModel(fit_constants(power.CONSTANTS, residuals, base and base.constants), [])
+    prior = base.constants if base else None
+    model = PowerModel(fit_constants(power.CONSTANTS, residuals, prior), [])
     load = power.load(samples.p, e, samples.runtime_us, samples.gpu, model.constants)
     features = power_features(e, load, samples.runtime_us)
     names, weight = list(features), np.ones(len(samples))

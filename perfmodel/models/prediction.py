@@ -107,7 +107,9 @@ def predict_counters(fitted: Fitted, frame: pd.DataFrame) -> pd.DataFrame:
         part, p, dtype, layout = chunk.part, chunk.p, chunk.coverage.dtype, chunk.coverage.layout
         measured = part.counters and find(part.counters.coverage, dtype, layout)
         if part.family != "hopper":
-            error = PerfmodelError("counters are predicted for CUTLASS's Hopper kernels: name a tile")
+            error = PerfmodelError(
+                "counters are predicted for CUTLASS's Hopper kernels: name a tile"
+            )
             refuse(frame, chunk.rows[0], error, None)
         if not (part.counters and measured):
             what = f"counters in {dtype} {layout}"

@@ -15,7 +15,14 @@ from perfmodel.models.coverage import Coverage, Range, is_aligned
 from perfmodel.models.part import precision
 from perfmodel.physics.gemms import Kernels, Problems, take
 
-_OPTIONAL = ("sustained_us", "power_w", "energy_j", *schema.COUNTER_COLUMNS, "credit", "library_version")
+_OPTIONAL = (
+    "sustained_us",
+    "power_w",
+    "energy_j",
+    *schema.COUNTER_COLUMNS,
+    "credit",
+    "library_version",
+)
 _UNSOUND = "thermal|brake|hardware_slowdown"
 # With more values of m than this for each (n, k), a held-out shape has near twins in training.
 _DENSE_GRID = 20
@@ -120,7 +127,9 @@ def good_rows(frame: pd.DataFrame) -> pd.DataFrame:
     if "throttle" in frame:  # The power cap is part of what we model. Overheating is not.
         frame = frame[~frame["throttle"].astype(str).str.contains(_UNSOUND, na=False)]
     # A row may have a sustained time or counters alone.
-    needs_runtime = frame.reindex(columns=["sustained_us", "l2_bytes"]).isna().all(axis=1).to_numpy()
+    needs_runtime = (
+        frame.reindex(columns=["sustained_us", "l2_bytes"]).isna().all(axis=1).to_numpy()
+    )
     for name in (column for column in schema.MEASURED_COLUMNS if column in frame):
         values = frame[name].to_numpy()
         checked = ~np.isnan(values) | (needs_runtime & (name == "runtime_us"))

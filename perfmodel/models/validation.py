@@ -31,7 +31,7 @@ class Recipe:
 
     def power(self, part: Part, samples: Samples) -> PowerModel:
         rows = samples[samples.has_power]
-        return fitting.fit_power(part, rows, self.learner, self.base and self.base.power)
+        return fitting.fit_power(part, rows, self.learner, self.base.power if self.base else None)
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,9 @@ def cross_validate(samples: Samples, recipe: Recipe, on_fold: Callable[[], None]
         bounds[:, folds == fold] = np.array(interval.bounds(e, out["trust"]))[:, folds == fold]
     lo_us, hi_us = runtime_us * np.exp(bounds)
     return Validation(
-        predictions(runtime_us, power_w, sustained_us).assign(lo_us=lo_us, hi_us=hi_us, **Counters(*counted)._asdict()),
+        predictions(runtime_us, power_w, sustained_us).assign(
+            lo_us=lo_us, hi_us=hi_us, **Counters(*counted)._asdict()
+        ),
         predictions(out["physics"], out["plain_power"], out["plain_sustained"]),
         fitting.fit_interval(e, *errors, shapes, np.flatnonzero(samples.has_runtime)),
         keep_runtime,

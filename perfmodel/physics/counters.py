@@ -93,7 +93,7 @@ def count(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> tuple[Counters, di
     def overflow(size: Array, share: float) -> Array:
         return 1 / (1 + (share * l2_size / size) ** c["capacity_sharpness"])
 
-    streamed = np.where(g.along_m, p.b_bytes, p.a_bytes)
+    streamed: Array = np.where(g.along_m, p.b_bytes, p.a_bytes)
     kept = inputs - streamed
     wave = (kept + (streamed + c["output_pressure"] * p.d_bytes) / g.passes) / p.batch
     lost = overflow(wave, c["kept_capacity"])

@@ -39,6 +39,7 @@ CONSTANTS = {
     "l2_split_line": Constant(0.1, 0.001, 5),
     "write_split_sector": Constant(0.5, 0.001, 5),
     "store_split_sector": Constant(0.5, 0.001, 5),
+    "write_seams": Constant(0.3, 0.001, 5),
     "write_drift": Constant(1, 0.001, 20),
     "write_split_line": Constant(0.15, 0.001, 5),
     # Clocks for an SM to fill 128 bytes past a matrix's edge with zeros.
@@ -160,7 +161,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     mainloop_us = g.steps * soft_max(c["sm_overlap"], matrix_us, smem_us, tma_us, wait_us)
 
     sharers, passes = g.sharers, g.passes
-    streamed = np.where(g.along_m, b_bytes, a_bytes)
+    streamed: Array = np.where(g.along_m, b_bytes, a_bytes)
     kept = a_bytes + b_bytes - streamed
     # Blocks stride through the tiles, so with no remainder the same ones get every edge tile.
     remainder = g.slots / (k.cluster_m * k.cluster_n) % sharers
@@ -191,7 +192,11 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     reads = rereads + (a_bytes + b_bytes)
     # A sector that two tiles share costs DRAM a read and a write, unless L2 sees both halves.
     drift = np.minimum(g.rounds / 16, 1) * (stored / filled - 1)
+    # Such sectors in flight grow with a tile's rows, and a cluster along n writes both at once.
+    seams = split_output * k.tile_m / (128 * k.cluster_n) * (g.clusters_n > 1)
+    seams = seams * np.minimum(g.rounds / 8, 1)
     write_cost = (c["write_split_sector"] + c["write_drift"] * drift) * split_output
+    write_cost = write_cost + c["write_seams"] * seams
     write_cost = write_cost + (1 + c["write_split_line"] * (common["d_alignment"] < 128))
     writes = (write_cost + c["strided_write"] * g.along_m) * (c["dram_write_cost"] * d_bytes)
     dram_us = (reads + writes) / (c["dram_efficiency"] * gpu.dram_gbps * 1e3)
@@ -230,6 +235,8 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
         "stride_remainder": remainder,
         "skewed": g.skewed,
         "drift": drift,
+        "seam_share": seams * d_bytes / (reads + writes) * dram_us / time_us,
+        "seams": seams,
         "split_write_share": split_output * writes / (reads + writes) * dram_us / time_us,
     }
     return Estimate(

@@ -66,7 +66,9 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     inputs = smaller(common["a_alignment"], common["b_alignment"])
     alignment = smaller(inputs, common["d_alignment"])
     unaligned = alignment < 16
-    load_cost = 1 + c["split_sector"] * (inputs < 32) + c["unaligned_load"] * unaligned * 16 / alignment
+    load_cost = (
+        1 + c["split_sector"] * (inputs < 32) + c["unaligned_load"] * unaligned * 16 / alignment
+    )
     sm_rate = p.peak_flop_per_us / sms * c["matrix_efficiency"]
     multiply_us = 2 * (1 + c["unaligned_matrix"] * unaligned) / sm_rate
     load_us = p.in_bytes * load_cost / (c["load_bytes_per_clock"] * clock)

@@ -21,7 +21,7 @@ _PAGE = """<!doctype html>
       content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{title}</title>
 <style>
-body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 78rem; margin: 2rem auto; padding: 0 1rem }}
+body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 78rem; margin: auto; padding: 1rem }}
 table {{ border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 14px }}
 th, td {{ padding: .25rem .55rem; border-bottom: 1px solid #ddd; white-space: nowrap }}
 div {{ overflow-x: auto }}

@@ -102,7 +102,8 @@ def _dots(points: pd.DataFrame, models: list[Fitted], energy: bool) -> pd.DataFr
     cards = {model.gpu.name: model.gpu for model in models}
     for (name, dtype), rows in table.groupby([dots["gpu"], "dtype"]):
         gpu = cards.get(name) or find_gpu(name)
-        moved = operand_bytes(*(rows[c].astype(float) for c in ("m", "n", "k", "batch")), dtype)
+        m, n, k, batch = (rows[size].astype(float) for size in schema.SIZE_COLUMNS)
+        moved = operand_bytes(m, n, k, batch, dtype)
         dots.loc[rows.index, "x"] = work[rows.index] / moved
         seconds = np.maximum(work[rows.index] / gpu.peak_flops(dtype), moved / gpu.dram_gbps / 1e9)
         dots.loc[rows.index, "roof_us"] = seconds * 1e6

@@ -136,7 +136,8 @@ def _refused(request: Request, error: PerfmodelError) -> Response:
 def _invalid(request: Request, error: RequestValidationError) -> Response:
     """Names each field. FastAPI's own answer repeats the input, which need not be valid JSON."""
     faults = [
-        f"{'.'.join(map(str, fault['loc'][1:])) or 'body'}: {fault['msg'].removeprefix('Value error, ')}"
+        f"{'.'.join(map(str, fault['loc'][1:])) or 'body'}: "
+        f"{fault['msg'].removeprefix('Value error, ')}"
         for fault in error.errors()[:10]
     ]
     return JSONResponse({"detail": "; ".join(faults).encode(errors="replace").decode()}, 422)

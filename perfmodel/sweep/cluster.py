@@ -88,7 +88,7 @@ def ray_workers(
         ) from None
     if not ray.is_initialized():
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+        local: dict[str, Any] = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
         try:
             ray.init(address, log_to_driver=False, **(local if address == "local" else {}))
         except (ConnectionError, ValueError) as error:

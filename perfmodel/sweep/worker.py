@@ -39,7 +39,9 @@ class Worker:
 
     batch_size = 1
 
-    def __init__(self, arguments: Sequence[str] = (), command: Sequence[str] = (), prefix: Sequence[str] = ()) -> None:
+    def __init__(
+        self, arguments: Sequence[str] = (), command: Sequence[str] = (), prefix: Sequence[str] = ()
+    ) -> None:
         """`command` replaces the real worker, and `prefix` runs it under another program."""
         self._command = [*prefix, *(command or COMMAND), *arguments]
         self._process: subprocess.Popen[bytes] | None = None

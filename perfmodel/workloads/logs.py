@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from perfmodel.core.blas import from_blas, rocm_dtype
 from perfmodel.core.errors import PerfmodelError
@@ -53,6 +54,7 @@ def _cublaslt(line: str) -> Call | None:
     m, n, k = int(d["rows"]), int(d["cols"]), int(a["rows" if flipped[0] else "cols"])
     *row_major, output_row_major = ("ROW" in matrix.get("order", "") for matrix in (a, b, d))
     across = [flip != order for flip, order in zip(flipped, row_major, strict=True)]
+    sizes: dict[str, Any]
     if output_row_major:
         sizes = {"m": m, "n": n, "k": k, "layout": "".join("t" if x else "n" for x in across)}
     else:

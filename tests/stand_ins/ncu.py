@@ -9,7 +9,9 @@ at = sys.argv.index("--log-file")
 assert "--clock-control=none" in sys.argv[:at]
 log = Path(sys.argv[at + 1])
 log.write_text("==PROF== Connected to process 1\n")
-program = subprocess.Popen(sys.argv[at + 2 :], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+program = subprocess.Popen(
+    sys.argv[at + 2 :], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+)
 print(program.stdout.readline(), end="", flush=True)
 lines = ['"ID","Range","Kernel Name","Metric Name","Metric Unit","Metric Value"']
 for i, line in enumerate(sys.stdin):
