@@ -115,7 +115,7 @@ def _typed(frame: pd.DataFrame, position: int, decimal_commas: bool | None) -> p
         if decimal_commas is False:
             doubtful = doubtful[:0]
         elif measured:
-            mixed = decimal_commas and values.str.contains(",").any()
+            mixed = bool(decimal_commas and values.str.contains(",").any())
             doubtful = doubtful[(has_comma & (decimal_commas is None)) | (~has_comma & mixed)]
         for value in doubtful:
             place = schema.where(frame, (column == value).argmax(), header)

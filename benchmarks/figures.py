@@ -1,0 +1,60 @@
+"""Draws the pictures in docs/images, and prints the tile study's table."""
+
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+import perfmodel
+from perfmodel import plots, resources
+from perfmodel.io.text import to_text
+from perfmodel.plots import style
+
+IMAGES = Path(__file__).parents[1] / "docs" / "images"
+
+
+def accuracy(rows: pd.DataFrame) -> None:
+    held_out = rows.groupby(["m", "n", "k"], sort=False).ngroup() % 5 == 0
+    predicted = perfmodel.train(rows[~held_out]).predict(rows[held_out])
+    ax = plots.predicted_vs_measured(predicted, ax=style.detached_axes())
+    ax.set_title("H100, bf16: 150 shapes that the model never saw")
+    plots.save(ax, IMAGES / "accuracy.png")
+
+
+def roofline(rows: pd.DataFrame) -> None:
+    fastest = rows.sort_values("runtime_us").drop_duplicates(["m", "n", "k"])
+    ax = plots.roofline("h100", fastest, ax=style.detached_axes())
+    ax.set_title("H100, bf16: the fastest measured kernel of each shape")
+    plots.save(ax, IMAGES / "roofline.png")
+
+
+def tile_study() -> None:
+    rows = pd.concat(
+        [perfmodel.read_table(resources.DATASETS / g / "tiled.parquet") for g in ("h100", "h200")]
+    )
+    rows = rows[(rows["m"] == rows["n"]) & (rows["n"] == rows["k"]) & rows["power_w"].notna()]
+    rows = rows.assign(tflops=2e-6 * rows["m"] ** 3 / rows["sustained_us"]).sort_values("tile_m")
+    rows["gflop_per_j"] = rows["tflops"] * 1e3 / rows["power_w"]
+    panels = {
+        "tflops": "Speed (TFLOP/s)",
+        "power_w": "Power (W)",
+        "gflop_per_j": "Efficiency (GFLOP/J)",
+    }
+    axes = Figure(figsize=(11, 3.6), layout="constrained").subplots(1, 3)
+    for ax, (column, title) in zip(axes, panels.items(), strict=True):
+        for size, runs in rows[rows["gpu"] == "h100"].groupby("m"):
+            ax.plot(runs["tile_m"], runs[column], "o-", label=f"{size}³")
+        ax.set(xscale="log", xlabel="Tile", title=f"H100: {title}", ylim=(0, None))
+        ax.set_xticks(tiles := [1, 2, 4, 8, 16, 32], map(str, tiles))
+        ax.minorticks_off()
+    axes[0].legend(title="m, n, k", frameon=False)
+    plots.save(axes[0], IMAGES / "tile-study.png")
+    shown = ["gpu", "m", "tile_m", "sustained_us", "power_w", "energy_j", "occupancy", "smem_bytes"]
+    print(to_text(rows.sort_values(["gpu", "m", "tile_m"])[shown]))
+
+
+if __name__ == "__main__":
+    measured = perfmodel.read_table(resources.DATASETS / "h100" / "runtime.parquet")
+    roofline(measured)
+    tile_study()
+    accuracy(measured)

@@ -1,0 +1,67 @@
+"""The collector and the shipped models against an independent rig's measurements.
+
+Takes a folder with {h100,h200}_{runtime,energy}.csv. Without one, prints the repeats alone.
+benchmarks/checks holds our collector's rows for the same jobs. They never train a model.
+"""
+
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+import perfmodel
+from perfmodel import resources
+from perfmodel.core.schema import normalize
+from perfmodel.evaluation.reports import readable
+from perfmodel.io.text import to_text
+
+CHECKS = Path(__file__).with_name("checks")
+SHAPE = ["m", "n", "k"]
+JOB = [*SHAPE, "backend", "tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "schedule"]
+
+
+def read(path: Path) -> pd.DataFrame:
+    return normalize(perfmodel.read_table(path))
+
+
+def compare(title: str, ours: Path, theirs: Path, columns: list[str]) -> None:
+    both = read(ours).merge(read(theirs), on=JOB, suffixes=("", "_other"))
+    for column in columns:
+        errors = (both[column] / both[f"{column}_other"] - 1).abs()
+        print(
+            f"{title}, {column}, {len(both)} rows: "
+            f"mean {errors.mean():.2%}, median {errors.median():.2%}"
+        )
+
+
+def score_model(gpu: str, path: Path) -> None:
+    """Shapes that our own data happens to share are left out."""
+    rows = read(path)
+    trained = pd.concat(map(read, (resources.DATASETS / gpu).glob("*.parquet")))
+    unseen = ~rows.set_index(SHAPE).index.isin(trained.set_index(SHAPE).index)
+    table = perfmodel.evaluate(rows[unseen], model=gpu)
+    print(f"{path.name}, without {(~unseen).sum()} rows of shapes that we trained on")
+    print(to_text(readable(table[table["method"] == "model"])))
+
+
+def main() -> None:
+    energy = ["power_w", "energy_j"]
+    first = resources.DATASETS / "h200" / "energy.parquet"
+    compare("h200 repeat", CHECKS / "h200_energy_repeat.parquet", first, energy)
+    for gpu in ("h100", "h200"):
+        timed = CHECKS / f"{gpu}_runtime.parquet"
+        compare(f"{gpu} repeat", CHECKS / f"{gpu}_runtime_repeat.parquet", timed, ["runtime_us"])
+        for folder in map(Path, sys.argv[1:]):
+            compare(f"{gpu} reference", timed, folder / f"{gpu}_runtime.csv", ["runtime_us"])
+            compare(
+                f"{gpu} reference",
+                CHECKS / f"{gpu}_energy.parquet",
+                folder / f"{gpu}_energy.csv",
+                energy,
+            )
+            for kind in ("runtime", "energy"):
+                score_model(gpu, folder / f"{gpu}_{kind}.csv")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,238 @@
+import shlex
+import subprocess
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import perfmodel
+from perfmodel import PerfmodelError
+from perfmodel.sweep.build import find_toolchain
+
+sizes = st.floats(0, 13.3).map(lambda power: 8 * round(2**power))
+
+
+def test_the_main_job(cli):
+    out = cli("advise 4096 11008 4096 --gpu h100").out
+    assert out.count("cutlass ") >= 4
+    assert all(word in out for word in ("90% interval", "TFLOP/s", "bound", "cuBLAS's default"))
+
+
+def test_formats_agree_with_python(cli, h100):
+    advice = h100.advise(512, 4096, 1024, top=3)
+    rows = cli("advise 512 4096 1024 --gpu h100 --top 3 --format json").rows
+    frame = cli("advise 512 4096 1024 --gpu H100 --top 3 --format csv").frame
+    assert [row["rank"] for row in rows] == frame["rank"].tolist() == [1, 2, 3]
+    for times in ([row["pred_runtime_us"] for row in rows], frame["pred_runtime_us"], advice.costs):
+        assert list(times) == pytest.approx(advice["pred_runtime_us"].tolist())
+    assert pd.DataFrame(advice).shape == advice.to_frame().shape
+    assert "<table>" in advice._repr_html_()
+
+
+@given(sizes, sizes, sizes)
+def test_advice_is_sorted_bounded_and_under_the_roof(h100, m, n, k):
+    table = h100.advise(m, n, k, top=100).to_frame()
+    assert len(table) == 65 and table["pred_runtime_us"].round(9).is_monotonic_increasing
+    roof_us = max(2 * m * n * k / 989.4e6, 2 * (m * k + n * k + m * n) / 3350e3)
+    assert (table["pred_runtime_lo_us"] >= roof_us * (1 - 1e-9)).all()
+    assert (
+        table["pred_runtime_us"]
+        .between(table["pred_runtime_lo_us"], table["pred_runtime_hi_us"])
+        .all()
+    )
+    assert h100.advise(m, n, k, top=1).costs[0] <= table["pred_runtime_us"][0] * 1.01
+
+
+def test_a_table_gets_the_same_advice_as_its_rows(h100):
+    shapes = pd.DataFrame(
+        {"layer": ["a", "b", "c"], "m": [1, 300, 5000], "n": 4096, "k": [512, 333, 512]}
+    )
+    table = h100.advise_table(shapes, top=2)
+    assert table["layer"].tolist() == ["a", "a", "b", "c", "c"]
+    singles = [
+        cost
+        for row in shapes.itertuples()
+        for cost in h100.advise(row.m, row.n, row.k, top=2).costs
+    ]
+    assert table["pred_runtime_us"].tolist() == pytest.approx(singles)
+
+
+def test_predict_keeps_rows_order_and_other_columns(h100):
+    frame = pd.DataFrame(
+        {
+            "M": [512, 8, 512],
+            "N": 512,
+            "K": 512,
+            "note": list("xyz"),
+            "tile_m": [64, None, 128],
+            "tile_n": [64, None, 128],
+        },
+        index=[7, 7, 3],
+    )
+    before = frame.copy()
+    table = h100.predict(frame)
+    assert table.index.tolist() == [7, 7, 3] and table["note"].tolist() == list("xyz")
+    assert table["pred_runtime_us"].iloc[1] == pytest.approx(
+        h100.advise(8, 512, 512, backend="cublas").costs[0]
+    )
+    pd.testing.assert_frame_equal(frame, before)
+    assert h100.predict(frame[:0]).empty
+
+
+def test_outside_the_range_the_physics_takes_over(h100):
+    row = h100.explain(100_000, 100_000, 100_000, tile_m=128, tile_n=256).facts
+    # A wave is one row of tiles here, so each byte of B serves 128 FLOP and DRAM is the limit.
+    assert not row["in_range"] and row["bound"] == "dram"
+    assert 0.7 < row["pred_tflops"] / (128 * 3.35) < 1
+    unseen = h100.predict(
+        pd.DataFrame([{"m": 512, "n": 512, "k": 512, "tile_m": 64, "tile_n": 96}])
+    )
+    assert not unseen["in_range"][0]
+
+
+def test_the_verdict_names_the_library_even_when_it_is_not_listed(h100):
+    assert "cuBLAS's default is the best choice" in h100.advise(64, 64, 131072).verdict
+    assert (
+        "cuBLAS's default is the best choice"
+        in h100.advise(64, 64, 131072, backend="cutlass").verdict
+    )
+
+
+def test_kernels_that_cannot_run_are_never_advised(cli, h100, tmp_path):
+    assert [k.backend for k in h100.advise(512, 50257, 768, top=70).kernels] == ["cublas"]
+    (tmp_path / "c.csv").write_text("tile_m,tile_n,tile_k\n128,128,64\n256,256,256\n64,64,64\n")
+    result = cli("advise 512 512 512 --gpu h100 --candidates c.csv --format json")
+    assert sorted(row["tile_m"] for row in result.rows) == [64, 128]
+    assert "256x256x256" in result.err
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("advise 0 8 8 --gpu h100", ["m must"]),
+        ("advise 8 -8 8 --gpu h100", ["n must", "-8"]),
+        ("advise 8 8 8.5 --gpu h100", ["k must"]),
+        ("advise 8 8 big --gpu h100", ["k must", "big"]),
+        ("advise 8 8 nan --gpu h100", ["k must"]),
+        ("advise 1e30 8 8 --gpu h100", ["m must"]),
+        ("advise 8 8 --gpu h100", ["three sizes"]),
+        ("advise 8 8 8", ["--gpu"]),
+        ("advise 8 8 8 --gpu h100 --tpo 3", ["--tpo"]),
+        ("advise 8 8 8 --gpu h100 --top 0", ["--top"]),
+        ("advise 8 8 8 --gpu h10", ["Did you mean h100"]),
+        ("advise 8 8 8 --gpu h100 --dtype bf61", ["Did you mean bf16"]),
+        ("advise 8 8 8 --gpu h100 --backend cutlas", ["Did you mean cutlass"]),
+        ("advise 8 8 8 --gpu h100 --backend rocblas", ["rocblas", "does not run"]),
+        ("advise absent.csv --gpu h100", ["absent.csv"]),
+        ("advise 900000 900000 8 --gpu h100", ["memory"]),
+        ("advise 8 8 8 --gpu h100 --dtype fp64", ["collect --backend cublas --dtype fp64"]),
+        ("advise 8 8 8 --gpu h100 --backend cutlass --batch 2", ["--sizes batched"]),
+        ("advise 8 8 8 --gpu a100 --objective energy", ["--mode energy"]),
+        ("predict 8 9 8 --gpu a100", ["--sizes unaligned"]),
+        ("predict 8 8 8 --gpu t4 --dtype bf16", ["no bf16"]),
+        ("predict 8 8 12 --gpu h100 --tile 64x64x64", ["64x64x64", "k must be a multiple of 8"]),
+        ("predict 8 8 8 --gpu h100 --tile 256x256x64", ["256x256x64", "registers"]),
+        ("predict 8 8 8 --gpu h100 --tile 64x64x64 --cluster 3x1", ["cluster"]),
+        ("predict 8 8 8 --gpu h100 --tile 64x64 --backend cublas", ["no tile_m"]),
+        ("predict 8 8 8 --gpu h100 --backend tiled --tile 33", ["1 to 32"]),
+        ("predict 8 8 8 --gpu h100 --tile 64x64 --counters", ["--mode counters"]),
+        ("predict 8 8 8 --model absent.model", ["absent.model"]),
+    ],
+)
+def test_bad_input_exits_with_2_and_names_the_cause(cli, command, words):
+    cli(command).refused(*words)
+
+
+@pytest.mark.parametrize("m", [True, None, "8", 2.5, float("inf"), [8]])
+def test_python_raises_one_exception(h100, m):
+    with pytest.raises(PerfmodelError, match="m must"):
+        h100.advise(m, 8, 8)
+
+
+def test_an_unmeasured_card_is_labelled_as_an_estimate(cli):
+    result = cli("predict 4096 4096 4096 --gpu rtx4090 --format json")
+    (row,) = result.rows
+    assert (row["basis"], row["in_range"]) == ("roofline estimate", False)
+    assert row["pred_runtime_lo_us"] is None and row["pred_energy_j"] is None
+    assert 80 < row["pred_tflops"] < 165.2 and "roofline estimate" in result.err
+
+
+def test_objectives_rank_by_their_own_column(h200):
+    def ranked(**options):
+        return h200.advise(1000, 2048, 1024, top=65, **options).to_frame()
+
+    edp = ranked(objective="edp")
+    assert (edp["pred_energy_j"] * edp["pred_sustained_us"]).is_monotonic_increasing
+    assert ranked(objective="energy")["pred_energy_j"].is_monotonic_increasing
+    assert ranked(sustained=True)["pred_sustained_us"].is_monotonic_increasing
+    assert np.allclose(edp["pred_energy_j"], edp["pred_power_w"] * edp["pred_sustained_us"] * 1e-6)
+    assert edp["pred_power_w"].between(100, 700).all()
+
+
+def test_nothing_beats_a_kernel_on_the_pareto_front(h200):
+    every = h200.advise(100, 1024, 2048, top=65, backend="cutlass").to_frame()
+    front = h200.pareto(100, 1024, 2048, backend="cutlass")
+    assert front["pred_energy_j"].min() == every["pred_energy_j"].min()
+    assert front["pred_sustained_us"].min() == every["pred_sustained_us"].min()
+    for row in front.itertuples():
+        faster = every[every["pred_sustained_us"] < row.pred_sustained_us]
+        assert (faster["pred_energy_j"] > row.pred_energy_j).all()
+
+
+def test_borrowed_and_absent_power_are_told_apart(h100, h200):
+    assert h200.advise(512, 512, 512)[0]["power_basis"] == "measured"
+    assert "transferred from h200" in repr(h100.advise(512, 512, 512))
+    assert h200.advise(512, 512, 512, dtype="fp8")[0]["pred_power_w"] is None
+
+
+def test_the_tiled_backend_is_advised_like_any_other(cli):
+    rows = cli("advise 1024 1024 1024 --gpu h100 --backend tiled --top 32 --format json").rows
+    assert rows[0]["tile_m"] >= 16 and rows[-1]["tile_m"] == 1
+
+
+def test_explain_counts_waves_and_finds_faster_sizes(cli, h100):
+    explanation = h100.explain(11 * 128 + 8, 12 * 128, 4096, tile_m=128, tile_n=128)
+    facts = explanation.facts
+    assert (facts["tiles"], facts["waves"]) == (144, 2)
+    assert facts["last_wave_idle"] == pytest.approx(120 / 132)
+    assert facts["padding_waste"] == pytest.approx(120 / (12 * 128))
+    assert explanation.nearby[0]["m"] == 11 * 128 and explanation.nearby[0]["gain"] > 0.2
+    assert "50304" in cli("explain 2048 50257 768 --gpu h100").out
+    assert cli("explain 512 512 512 --gpu mi300x --format json").rows[0]["tiles"] is None
+
+
+def test_counters_follow_from_each_other(cli):
+    (row,) = cli("predict 2048 2048 2048 --gpu h200 --tile 128x128 --counters --format json").rows
+    assert 2 * 2 * 2048**2 <= row["pred_dram_bytes"] < row["pred_l2_bytes"]
+    assert row["pred_l2_gbps"] == pytest.approx(row["pred_l2_bytes"] / row["pred_runtime_us"] / 1e3)
+    assert row["pred_dram_flop_per_byte"] == pytest.approx(2 * 2048**3 / row["pred_dram_bytes"])
+
+
+def test_profiler_arguments_name_the_pick(cli, h100):
+    kernel = h100.advise(512, 4096, 1024, backend="cutlass").kernels[0]
+    words = shlex.split(cli("advise 512 4096 1024 --gpu h100 --emit profiler").out)
+    assert {
+        "--m=512",
+        "--n=4096",
+        "--A=bf16:row",
+        "--B=bf16:column",
+        f"--cta_m={kernel.tile_m}",
+    } < set(words)
+
+
+def test_emitted_cpp_compiles(h100, tmp_path):
+    try:
+        toolchain = find_toolchain(True)
+    except perfmodel.PerfmodelError as error:
+        pytest.skip(str(error))
+    text = h100.emit(pd.DataFrame({"m": [4096], "n": 11008, "k": 4096}), "cutlass")
+    fits = (
+        "static_assert(gemm_4096x11008x4096_b1_bf16_tn::Kernel::SharedStorageSize <= 227 * 1024);"
+    )
+    (tmp_path / "pick.cu").write_text(text + fits)
+    flags = ["-std=c++17", "--expt-relaxed-constexpr", "-arch=compute_90a", "-ptx"]
+    command = [toolchain.nvcc, *flags, f"-I{toolchain.includes[0]}", "pick.cu"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

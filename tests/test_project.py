@@ -1,0 +1,54 @@
+import ast
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from conftest import TESTS
+from nbclient import NotebookClient
+
+ROOT = TESTS.parent
+# Each may import only from those before it.
+LAYERS = [
+    *("resources", "core", "progress", "backends", "io", "sweep", "physics", "models", "advice"),
+    *("evaluation", "workloads", "model", "plots", "server", "cli"),
+]
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    package = ROOT / "perfmodel"
+    paths = [*package.glob(f"{layer}.py"), *package.glob(f"{layer}/**/*.py")]
+    modules = [module for path in paths for module in imported_modules(path)]
+    assert paths and not {"torch", "collectors", "pynvml"} & {module[0] for module in modules}
+    ours = {module[1] for module in modules if module[0] == "perfmodel" and len(module) > 1}
+    assert not ours & set(LAYERS[LAYERS.index(layer) + 1 :])
+
+
+@pytest.mark.parametrize("arguments", ["--help", "advise 8 8 8 --gpu h100"])
+def test_heavy_libraries_stay_unloaded(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "perfmodel", *arguments.split()]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "typer" in loaded and not loaded & {"xgboost", "sklearn", "matplotlib", "torch"}
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
+def test_notebooks_run(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = {
+        kind
+        for cell in notebook.cells
+        for out in cell.get("outputs", [])
+        for kind in out.get("data", {})
+    }
+    assert {"text/html", "image/png"} <= shown

@@ -1,0 +1,122 @@
+import gzip
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import perfmodel
+from perfmodel import PerfmodelError
+from perfmodel.core.schema import normalize
+from perfmodel.io import files
+
+CLEAN = "m,n,k,dtype,runtime_us,note\n4096,512,64,bf16,12.5,007\n1,8,16,fp16,3.25,b\n"
+VARIANTS = {
+    "byte-order mark": "\ufeff" + CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "semicolons": CLEAN.replace(",", ";").replace(".", ","),
+    "tabs": CLEAN.replace(",", "\t"),
+    "aligned": CLEAN.replace(",", "   "),
+    "spaces": CLEAN.replace(",", " , "),
+    "upper case": CLEAN.replace("m,n,k,dtype,runtime_us", "M,N,K,DTYPE,Runtime (µs)"),
+    "empty rows": CLEAN.replace("\n", "\n\n,,,,,\n"),
+    "title": 'My "shapes, by m n k\n\n' + CLEAN,
+    "index": "".join(f"{i},{line}\n" for i, line in zip(["", 0, 1], CLEAN.split(), strict=True)),
+    "trailing commas": CLEAN.replace("\n", ",,\n"),
+    "floats": CLEAN.replace("4096", "4096.0"),
+    "thousands": CLEAN.replace("4096", '"4,096"'),
+    "dtype spellings": CLEAN.replace("bf16", "torch.bfloat16").replace("fp16", "FP16"),
+    "two files joined": CLEAN.replace("007\n", "007\nm,n,k,dtype,runtime_us,note\n"),
+}
+
+
+def read(folder, content, name="t.csv"):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return normalize(perfmodel.read_table(folder / name)).reset_index(drop=True)
+
+
+@pytest.mark.parametrize("text", VARIANTS.values(), ids=list(VARIANTS))
+def test_files_as_people_save_them(tmp_path, text):
+    table = read(tmp_path, text)
+    pd.testing.assert_frame_equal(table, read(tmp_path, CLEAN))
+    assert table.iloc[0].tolist() == [4096, 512, 64, "bf16", 12.5, "007", 1, "tn"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "empty"),
+        ("m,n,k\n", "no rows"),
+        ("m,n\n1,2\n", "no column k"),
+        ("m,n,k,M\n1,2,3,4\n", "column m appears twice"),
+        ("title\n\nm,n,k\n1,2,3\n\n1,x,3\n", "row 6, column n: 'x' is not a number"),
+        ("m,n,k\n1,2,\n", "row 2, column k.*empty"),
+        ("m,n,k\n1,2.5,3\n", "row 2, column n"),
+        ("m,n,k\n1e12,2,3\n", "row 2, column m"),
+        ("m,n,k\n1,2,3\n4,096,2,3\n", "cells|line 3"),
+        ("m;n;k\n2.000;2;3\n", "row 2, column m: 2.000 could have decimals or a thousands"),
+        ("m\tn\tk\truntime_us\n1\t2\t3\t1,234\n", "column runtime_us: 1,234 could have"),
+        ("m,n,k,dtype\n1,2,3,bf17\n", "row 2, column dtype.*Did you mean bf16"),
+        (CLEAN.encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_faults_are_named_by_place(tmp_path, content, message):
+    with pytest.raises(PerfmodelError, match=f"t.csv.*({message})"):
+        read(tmp_path, content)
+
+
+def test_limits(tmp_path, monkeypatch):
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(files.MAX_TABLE_BYTES + 1)
+    with pytest.raises(PerfmodelError, match="limit of 2 GB"):
+        perfmodel.read_table(tmp_path / "huge.csv")
+    (tmp_path / "bomb.gz").write_bytes(gzip.compress(b"1,2,3\n" * 2**20))
+    with pytest.raises(PerfmodelError, match="unpacked"):
+        list(files.lines(tmp_path / "bomb.gz", limit=2**20))
+    monkeypatch.setattr(files, "MAX_ROWS", 2)
+    with pytest.raises(PerfmodelError, match="limit of 2 rows"):
+        read(tmp_path, CLEAN * 2)
+
+
+def test_a_newer_table_is_refused(tmp_path):
+    table = pa.table({"m": [1]}).replace_schema_metadata({"perfmodel.table_version": "2"})
+    pq.write_table(table, tmp_path / "t.parquet")
+    with pytest.raises(PerfmodelError, match="table format 2"):
+        perfmodel.read_table(tmp_path / "t.parquet")
+
+
+def test_text_stays_text_in_spreadsheets_and_terminals(cli, tmp_path):
+    (tmp_path / "t.csv").write_text("m,n,k,@note\n8,8,8,=1+1\n8,8,8,-12\n8,8,8,\x1b[2J\n")
+    frame = cli("predict t.csv --gpu h100 --format csv").frame
+    assert frame["'@note"].tolist()[:2] == ["'=1+1", "-12"]
+    assert "\x1b" not in cli("predict t.csv --gpu h100").out
+
+
+FRAGMENTS = [
+    *("m", "n", "k", "batch", "dtype", "runtime_us", "time", "status", "tile_m", "count", "bf16"),
+    *(",", ",", ";", "\t", " ", '"', "\n", "\n", "\r", "8", "0", "-1", "1.5", "1e999", "nan", "é"),
+    *("m,n,k,runtime_us\n", "8,8,8,1\n", "{", "}", "[", '"traceEvents":', '"hidden_size":'),
+    *("transA,transB,M,N,K,rocblas-Gflops,us\n", "N,T,", "Winner:\n", "--Solution index: "),
+    *("GemmTunableOp_Half_TN,", "tn_8_8_8,", "Default,", "rocblas-bench -f gemm ", "-m 8 -n 8 -k "),
+    *("[Trace][cublasLtMatmul] Adesc=[", "- { rocblas_function: ", '"Kernel Name","Metric Name"\n'),
+    "Provider,OperationKind,Operation,Disposition,Status,m,n,k,A,B,C,Runtime\nCUTLASS,gemm,",
+    "x,passed,success,8,8,8,f16:row,f16:row,f16:row,",
+]
+
+
+@settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join))
+def test_every_reader_gives_valid_sizes_or_our_error(tmp_path, text):
+    (path := tmp_path / "fuzz.csv").write_text(text, encoding="utf-8")
+    for reader in (
+        lambda: normalize(perfmodel.read_table(path)),
+        lambda: perfmodel.import_files([path], "mi210", dtype="fp16").table,
+        lambda: perfmodel.read_workload(path).gemms,
+    ):
+        try:
+            table = reader()
+        except PerfmodelError:
+            continue
+        assert (table[["m", "n", "k", "batch"]] >= 1).all(axis=None)
