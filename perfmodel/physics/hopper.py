@@ -53,6 +53,8 @@ CONSTANTS = {
     "handover_us": Constant(0.18, 0.001, 5),
     "stream_k_us": Constant(0.35, 0.01, 20),
     "barrier_clear_us": Constant(1.5, 0.01, 20),
+    "skew_reread": Constant(1, 0.01, 2),
+    "skew_l2_usable": Constant(0.4, 0.05, 6),
     "peer_us": Constant(0.9, 0.01, 20),
     "reduce_bytes_per_clock": Constant(33, 2, 1024),
     "sm_overlap": Constant(7.0, 1, 16),
@@ -118,6 +120,29 @@ def grid(p: Problems, k: Kernels, gpu: Gpu) -> Grid:
         peers=splits * np.maximum(np.ceil(units / shared), 2),
         skewed=splits & (units % shared > 0),
     )
+
+
+def out_of_phase_bytes(
+    g: Grid, k: Kernels, streamed: Array, kept: Array, gpu: Gpu, usable: float
+) -> Array:
+    """What stream-K's blocks fetch from DRAM again, as they stand at unrelated places along k.
+
+    CUTLASS keeps up to 8 groups of tiles in step, if they divide the blocks evenly.
+    """
+    if not g.skewed.any():
+        return 0.0
+    size = k.cluster_m * k.cluster_n
+    shared = g.tiles - np.maximum(np.floor(g.tiles / g.slots) - 1, 0) * g.slots
+    tiles, units = (shared / size).astype(np.int64), (g.active / size).astype(np.int64)
+    in_step = np.gcd(tiles, units)
+    groups = np.minimum(np.gcd(in_step, g.sharers.astype(np.int64)), 8)
+    streamed = streamed * shared / g.tiles
+    again = 0.0
+    for operand, readers in (streamed, g.sharers / groups), (kept, tiles / g.sharers):
+        phases = np.clip(readers, 1, tiles / in_step)
+        # Between two reads of a line, this much other data goes through L2.
+        again = again + operand * (phases - 1) * miss_share((streamed + kept) / phases, gpu, usable)
+    return again * g.skewed
 
 
 def zero_fill_us(
@@ -189,6 +214,8 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     # Blocks on edge tiles fall behind their neighbours, and fetch the shared operand again.
     lag = np.where(g.along_m, edge_m_us, edge_n_us) / (sm_us + supply_us) * (sharers > 1)
     rereads = missed * kept * (passes - 1) + lag * (c["fill_reread"] * streamed)
+    skew = out_of_phase_bytes(g, k, streamed, kept, gpu, c["skew_l2_usable"]) * c["skew_reread"]
+    rereads = rereads + skew
     reads = rereads + (a_bytes + b_bytes)
     # A sector that two tiles share costs DRAM a read and a write, unless L2 sees both halves.
     drift = np.minimum(g.rounds / 16, 1) * (stored / filled - 1)
@@ -234,6 +261,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
         "store_to_mainloop": store_us / mainloop_us,
         "stride_remainder": remainder,
         "skewed": g.skewed,
+        "skew_share": skew / reads,
         "drift": drift,
         "seam_share": seams * d_bytes / (reads + writes) * dram_us / time_us,
         "seams": seams,

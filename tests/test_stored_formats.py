@@ -1,0 +1,39 @@
+"""A small file of each stored format, version 1. They are never written again: a later release
+must open them whole, and the model must still give these predictions."""
+
+import pandas as pd
+from conftest import DATA
+
+import perfmodel
+from perfmodel.core.gpu import find_gpu
+from perfmodel.io.journal import read_journal
+from perfmodel.sweep.plan import read_plan
+
+
+def test_model():
+    expected = perfmodel.read_table(DATA / "v1_predictions.parquet")
+    model = perfmodel.load(DATA / "v1.model")
+    numbers = [name for name in expected if name.startswith("pred_")]
+    found = model.predict(expected.drop(columns=numbers))
+    hopper = expected[expected["pred_l2_bytes"].notna()]
+    found = found.combine_first(model.predict(hopper.drop(columns=numbers), counters=True))
+    assert {part.family for part in model.fitted.parts} == {"hopper", "library", "tile", "tiled"}
+    pd.testing.assert_frame_equal(found[numbers], expected[numbers], rtol=0.01)
+
+
+def test_table_and_journal():
+    table = perfmodel.read_table(DATA / "v1.parquet")
+    journal = read_journal(DATA / "v1.journal")
+    assert table["row_id"].tolist() == [row["row_id"] for row in journal]
+    assert table["energy_j"].tolist() == [row["energy_j"] for row in journal]
+    assert len(perfmodel.import_files([DATA / "v1.journal", DATA / "v1.parquet"]).table) == 3
+
+
+def test_description_and_plan():
+    gpu = find_gpu(DATA / "v1_gpu.toml")
+    assert (gpu.sm_count, gpu.peak_tflops["bf16"]) == (132, 795.5)
+    jobs = read_plan(DATA / "v1_plan.toml").jobs(gpu)
+    assert [str(job.problem) for job in jobs[::2]] == PLANNED
+
+
+PLANNED = []

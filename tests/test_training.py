@@ -1,0 +1,158 @@
+import json
+import pickle
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import DATA
+
+import perfmodel
+from perfmodel import PerfmodelError
+from perfmodel.evaluation.metrics import pick_shares
+from perfmodel.evaluation.training import read_data
+from perfmodel.models import learners
+
+
+@pytest.fixture(scope="module", params=["boosted", "forest"])
+def trained(request, measurements):
+    return perfmodel.train(measurements, learner=request.param)
+
+
+def test_a_small_sweep_gives_a_useful_model_that_survives_saving(trained, measurements, tmp_path):
+    cutlass = trained.accuracy().iloc[0]
+    assert cutlass["mean_error"] < 0.09 and cutlass["first_pick"] > 0.94
+    trained.save(tmp_path / "own")
+    again = perfmodel.load(tmp_path / "own")
+    pd.testing.assert_frame_equal(again.predict(measurements), trained.predict(measurements))
+    pd.testing.assert_frame_equal(again.accuracy(), trained.accuracy())
+
+
+def test_the_arrays_predict_what_the_libraries_do(monkeypatch):
+    import xgboost
+    from sklearn.ensemble import RandomForestRegressor
+
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 9, (400, 3)).astype(np.float32) / 2
+    y, queries = 0.1 * np.sin(x).sum(axis=1), (rng.integers(0, 17, (300, 3)) / 4).astype(np.float32)
+    grown = []
+    for owner, name in (xgboost, "train"), (RandomForestRegressor, "fit"):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, real=real: grown.append(real(*a)) or grown[-1])
+    boosted, forest = (
+        learn(x, y, "abc", np.ones(400)) for learn in (learners.boosted, learners.forest)
+    )
+    assert boosted.predict(queries) == pytest.approx(grown[0].inplace_predict(queries), abs=2e-4)
+    assert forest.predict(queries) == pytest.approx(grown[1].predict(queries), abs=2e-4)
+
+
+def test_folds_hold_out_whole_shapes_and_whole_grids(measurements):
+    samples = read_data(measurements, None).parts[0]
+    assert (
+        samples.frame.assign(f=samples.folds(5)).groupby(["m", "n", "k"])["f"].nunique().max() == 1
+    )
+    grid = pd.DataFrame(
+        [{"m": m, "n": 8 * n, "k": 8, "runtime_us": 1} for m in range(1, 31) for n in range(1, 13)]
+    )
+    samples = read_data(grid, "a100").parts[0]
+    assert samples.frame.assign(f=samples.folds(5)).groupby("n")["f"].nunique().max() == 1
+
+
+def test_pick_shares():
+    table = ["a", "a", "a", "b", "b"], [10, 20, 40, 5, 6], [3, 2, 1, 1, 2]
+    assert pick_shares(*table, picks=1).tolist() == [0.25, 1]
+    assert pick_shares(*table, picks=2).tolist() == [0.5, 1]
+
+
+def test_evaluate_stands_beside_the_baselines(cli, measurements):
+    measurements.to_parquet("rows.parquet")
+    table = cli("evaluate rows.parquet --format csv").frame
+    scores = table[table["backend"] == "cutlass"].set_index("method")
+    for baseline in ("plain roofline", "forest on raw sizes"):
+        assert scores["mean_error"]["model"] < scores["mean_error"][baseline] / 2
+    assert scores["first_pick"]["model"] > scores["first_pick"]["best single configuration"]
+    assert scores["shapes"]["model, largest tenth unseen"] == 4
+    assert "physics alone" in cli("evaluate rows.parquet --gpu h200").out
+
+
+def test_a_base_needs_few_rows_or_none(cli, measurements):
+    assert cli("train --base h100 --gpu h200 -o none.model").code == 0
+    row = cli("advise 512 512 512 --model none.model --format json").rows[0]
+    assert (row["basis"], row["in_range"], row["pred_runtime_lo_us"]) == (
+        "transferred",
+        False,
+        None,
+    )
+    measurements.head(8 * 65).to_parquet("few.parquet")
+    cli("train few.parquet -o few.model").refused("too little data", "8 shapes", "--base")
+    assert cli("train few.parquet --base h100 -o few.model").code == 0
+    scores = perfmodel.evaluate(measurements.iloc[8 * 65 :], model="few.model")
+    assert scores["mean_error"][0] < 0.07
+    cli("train --base h100 --gpu a100 -o other.model").refused("architecture")
+
+
+def test_failed_rows_never_train(measurements):
+    rows = measurements[measurements["backend"] == "cublas"]
+    spoiled = pd.concat(
+        [rows.sample(frac=1, random_state=0), rows.assign(status="incorrect", runtime_us=-1)]
+    )
+    clean, other = (perfmodel.train(data).predict(rows) for data in (rows, spoiled))
+    pd.testing.assert_frame_equal(clean, other)
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "words"),
+    [
+        ("runtime_us", 0, ["rows.csv, row 5, column runtime_us"]),
+        ("runtime_us", -2, ["rows.csv, row 5, column runtime_us"]),
+        ("runtime_us", None, ["rows.csv, row 5, column runtime_us", "empty"]),
+        ("gpu", "h100", ["h100, h200"]),
+        ("tile_m", 100, ["row 5", "tile_m"]),
+    ],
+)
+def test_bad_training_rows(cli, measurements, column, value, words):
+    rows = measurements[measurements["backend"] == "cutlass"].head(20).reset_index(drop=True)
+    rows.loc[3, column] = value
+    rows.to_csv("rows.csv", index=False)
+    cli("train rows.csv -o out.model").refused(*words)
+
+
+def test_a_model_never_replaces_measurements(cli, measurements):
+    measurements.to_parquet("rows.parquet")
+    cli("train rows.parquet -o rows.parquet").refused("not a perfmodel model")
+    assert len(pd.read_parquet("rows.parquet")) == len(measurements)
+
+
+def rewritten(tmp_path, change):
+    with zipfile.ZipFile(DATA / "v1.model") as source:
+        members = {name: source.read(name) for name in source.namelist()}
+    header = json.loads(members["model.json"])
+    change(header, members)
+    with zipfile.ZipFile(tmp_path / "changed.model", "w") as archive:
+        for name, content in {**members, "model.json": json.dumps(header)}.items():
+            archive.writestr(name, content)
+    return tmp_path / "changed.model"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda header, _: header.update(version=2), "model format 2"),
+        (lambda header, _: header["model"]["parts"][0]["constants"].clear(), "damaged"),
+        (lambda header, _: header["model"]["parts"][0].update(family="os.system"), "damaged"),
+        (lambda header, _: header["model"]["gpu"].update(sm_count=-1), "sm_count"),
+        (lambda _, members: members.update({"trees0/number.npy": pickle.dumps(print)}), "damaged"),
+        (
+            lambda _, members: members.update({"trees0/roots.npy": members["trees0/feature.npy"]}),
+            "damaged",
+        ),
+    ],
+)
+def test_damaged_and_newer_models_are_refused(tmp_path, change, message):
+    with pytest.raises(PerfmodelError, match=message):
+        perfmodel.load(rewritten(tmp_path, change))
+
+
+def test_a_truncated_model_is_refused(cli, tmp_path):
+    (tmp_path / "cut.model").write_bytes((DATA / "v1.model").read_bytes()[:5000])
+    cli("advise 8 8 8 --model cut.model").refused("cut.model", "damaged")
