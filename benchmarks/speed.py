@@ -50,9 +50,11 @@ def advice() -> None:
         "advise, and its table": lambda *sizes: model.advise(*sizes).to_frame(),
     }
     problems = shapes(1000).to_numpy().tolist()
-    medians = {
-        n: statistics.median(seconds(f, *s) for s in problems) for n, f in contestants.items()
-    }
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    for start in range(0, len(problems), 50):  # In turns, so that a busy spell slows all alike.
+        for name, run in contestants.items():
+            times[name] += [seconds(run, *sizes) for sizes in problems[start : start + 50]]
+    medians = {name: statistics.median(values) for name, values in times.items()}
     for name, median in medians.items():
         print(f"{name}: {median * 1e3:.2f} ms, {median / medians['nvMatmulHeuristics']:.1f}x")
     pairs = [(model.advise(*s).kernels, model.advise(*s, top=65).kernels[:5]) for s in problems]

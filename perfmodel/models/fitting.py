@@ -19,6 +19,7 @@ _MAX_PHYSICS_ROWS = 8000  # A few dozen constants gain nothing from more.
 _ERROR_SCALE = 0.05  # Larger errors count linearly, so that outliers do not drag the fit.
 _MIN_TREE_SHAPES = 15
 _MIN_GAIN = 0.97
+_MAX_COUNTER_CORRECTION = 0.15
 
 
 def fit_constants(
@@ -77,6 +78,9 @@ def fit_runtime(samples: Samples, learner: Learner, base: Part | None, same_arch
     # Advice depends on telling the fastest kernels apart, so they count up to three times.
     best_us = samples.frame.groupby(samples.problem_ids)["runtime_us"].transform("min").to_numpy()
     weight = 1 + 2 * (best_us / samples.runtime_us) ** 4
+    # The batches of one matrix size err together, so many of them count as fewer.
+    batches = samples.frame.groupby(["m", "n", "k"])["batch"].transform("nunique").to_numpy()
+    weight = weight / np.sqrt(batches)
     trees = learner(x, y, names, weight / weight.mean())
     return replace(
         part,
@@ -132,7 +136,9 @@ def fit_counters(part: Part, samples: Samples, learner: Learner) -> CounterModel
     features |= counters.count(samples.p, samples.k, samples.gpu, constants)[1]
     names, weight = list(features), np.ones(len(samples))
     x = matrix(features, names, weight.shape)
-    trees = [learner(x, y, names, weight) for y in errors(constants)]
+    # Large misses come from blocks that drift apart by chance, and teach nothing about others.
+    targets = np.clip(errors(constants), -_MAX_COUNTER_CORRECTION, _MAX_COUNTER_CORRECTION)
+    trees = [learner(x, y, names, weight) for y in targets]
     return CounterModel(constants, trees, samples.coverage())
 
 

@@ -15,7 +15,9 @@ from perfmodel.physics.roofline import roofline_us
 
 # Where a part's knowledge comes from. Predictions repeat it in their `basis` column.
 MEASURED, TRANSFERRED, ROOFLINE = "measured", "transferred", "roofline estimate"
-_FIRST_TREES, _CONTENDER_MARGIN, _MIN_TO_SHORTLIST = 30, 1.05, 10
+# A stage's trees correct only the kernels within its margin of the last place asked for.
+_STAGES = (1.3, slice(50)), (1.03, slice(50, None))
+_MIN_TO_SHORTLIST = 10
 
 
 def precision(dtype: str) -> str:
@@ -111,18 +113,19 @@ class Part:
     ) -> np.ndarray:
         """`runtime_us` for what may be among a problem's `top`, and infinity for the rest.
 
-        `usable` has a row for each problem. Boosting makes most of its correction in its first
-        trees, so the physics and those pick the contenders.
+        `usable` has a row for each problem. The physics drops the hopeless kernels. Boosting makes
+        most of its correction in its first trees, so those pick the contenders among the rest.
         """
         trees, width = self.trees, usable.shape[-1]
         if trees is None or not self.boosted or width < 2 * top + _MIN_TO_SHORTLIST:
             return np.where(usable.ravel(), self.runtime_us(p, e, gpu, trust), np.inf)
         x = matrix(e.features, trees.names, (usable.size,))
-        rough = e.time_us * np.exp(trust * trees.predict(x, slice(_FIRST_TREES)))
-        rough = np.where(usable, rough.reshape(usable.shape), np.inf)
-        bar = np.partition(rough, top - 1)[..., top - 1, None] * _CONTENDER_MARGIN
-        rows = np.flatnonzero((rough <= bar) & usable)
-        out = np.full(usable.size, np.inf)
-        rest = trees.predict(x[rows], slice(_FIRST_TREES, None))
-        out[rows] = rough.ravel()[rows] * np.exp(trust[rows] * rest)
-        return np.maximum(out, roofline_us(p, gpu))
+        floor_us, times = roofline_us(p, gpu), np.where(usable.ravel(), e.time_us, np.inf)
+        for margin, stage in _STAGES:
+            table = np.maximum(times, floor_us).reshape(usable.shape)
+            bar = np.partition(table, top - 1)[:, top - 1, None] * margin
+            rows = ((table <= bar) & usable).ravel().nonzero()[0]
+            corrected = times[rows] * np.exp(trust[rows] * trees.predict(x[rows], stage))
+            times = np.full(usable.size, np.inf)
+            times[rows] = corrected
+        return np.maximum(times, floor_us)

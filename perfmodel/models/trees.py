@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -120,11 +120,15 @@ class Trees:
         # Rows run along the last axis, so that one tree's nodes are read while they are in cache.
         values, feature, threshold, left = x.ravel(), self.feature, self._threshold, self.left
         node = roots.repeat(len(x))
-        starts = np.tile(np.arange(len(x)) * x.shape[1], len(roots)) if len(x) > 1 else None
+        starts = _row_starts(*x.shape, len(roots)) if len(x) > 1 else None
         for _ in range(self.depth):
-            place = feature[node] if starts is None else feature[node] + starts
-            node = left[node] + (values[place] >= threshold[node])
-        return self.number[node].reshape(len(roots), len(x)).sum(axis=0, dtype=np.float64)
+            place = feature.take(node)
+            if starts is not None:
+                place += starts
+            goes_right = values.take(place) >= threshold.take(node)
+            node = left.take(node)
+            node += goes_right
+        return self.number.take(node).reshape(len(roots), len(x)).sum(axis=0, dtype=np.float64)
 
     def importance(self) -> dict[str, float]:
         """Each feature's share of the splits, where a split counts half as much as its parent."""
@@ -135,6 +139,11 @@ class Trees:
             np.add.at(weights, self.feature[nodes], 0.5**level)
             nodes = np.concatenate([self.left[nodes], self.left[nodes] + 1])
         return dict(zip(self.names, (weights / max(weights.sum(), 1)).tolist(), strict=True))
+
+
+@lru_cache(maxsize=128)
+def _row_starts(rows: int, width: int, trees: int) -> np.ndarray:
+    return np.tile(np.arange(rows) * width, trees)
 
 
 def matrix(

@@ -61,6 +61,12 @@ def _column(value: Array) -> Array:
     return value if isinstance(value, float) else value[:, None]
 
 
+def _twos(size: Array) -> Array:
+    """The largest power of two that divides it."""
+    whole = int(size) if isinstance(size, float) else size.astype(np.int64)
+    return whole & -whole
+
+
 def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     common, clock, sms = problem_features(p), gpu.clock_mhz, gpu.sm_count
     inputs = smaller(common["a_alignment"], common["b_alignment"])
@@ -92,7 +98,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     choices = np.array([sm, matrix, loading, waiting, storing, per_sm, split, outputs, rows])
     chosen = choices[:, np.arange(len(best)), best] if best.ndim else choices[:, best].tolist()
     sm_us, matrix_us, l2_us, wait_us, store_us, per_sm, split, outputs, rows = chosen
-    area = _AREA[best]
+    area = _AREA[best] if best.ndim else _AREA.item(best)
 
     side = (sms * area) ** 0.5
     traffic = dram_bytes(p, side, side, gpu, c["l2_usable"])
@@ -117,7 +123,11 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
         "filled_256": waves_256 / rounded_up(waves_256),
         **{"filled_m": p.m / (tiles_m * 128), "filled_n": p.n / (tiles_n * 128)},
         "filled_k": p.k / (rounded_up(p.k / 64) * 64),
-        "shortest_side": smaller(p.m, p.n),
+        **{"shortest_side": smaller(p.m, p.n), "shortest": smaller(smaller(p.m, p.n), p.k)},
+        **{"m_to_k": p.m / p.k, "n_to_k": p.n / p.k, "flop": flop},
+        "intensity": flop / (common["a_bytes"] + common["b_bytes"] + common["d_bytes"]),
+        # Rows a large power of two apart crowd into few memory channels.
+        **{"m_twos": _twos(p.m), "n_twos": _twos(p.n), "k_twos": _twos(p.k)},
         # A library may choose its kernel by one matrix of a batch.
         **{"matrix_outputs": p.m * p.n, "matrix_flop": flop / p.batch},
         "depth_per_output": p.k * p.k / (p.m * p.n * p.batch),
