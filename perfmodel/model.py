@@ -11,13 +11,14 @@ import pandas as pd
 from perfmodel import backends, resources
 from perfmodel.advice import emit, tables
 from perfmodel.advice.explain import Explanation, explain
+from perfmodel.advice.pruning import Pruner
 from perfmodel.advice.ranking import Candidates, Goal
 from perfmodel.advice.result import Advice
 from perfmodel.core import schema
 from perfmodel.core.errors import PerfmodelError, unknown
 from perfmodel.core.gpu import Gpu, find_gpu, gpu_name, known_gpus
 from perfmodel.core.kernel import KERNEL_COLUMNS, Kernel
-from perfmodel.core.problem import MAX_SIZE, Problem, parse_size
+from perfmodel.core.problem import MAX_SIZE, Problem, parse_layout, parse_size
 from perfmodel.evaluation import reports, training
 from perfmodel.evaluation.training import Data
 from perfmodel.io.tables import read_table
@@ -135,6 +136,21 @@ class Model:
         picks = list(zip(schema.problems(table), (kernels[i] for i in index), strict=True))
         versions = (p.library_version for p in self.fitted.parts if p.backend == backend)
         return emit.emit(form, picks, next(filter(None, versions), None))
+
+    def triton_pruner(
+        self,
+        layout: str,
+        *,
+        sizes: Sequence[str] = ("M", "N", "K"),
+        blocks: Sequence[str] = ("BLOCK_M", "BLOCK_N", "BLOCK_K"),
+        split_k: str = "SPLIT_K",
+        dtype: str | None = None,
+        top: int = 4,
+    ) -> dict[str, Pruner]:
+        """For `@triton.autotune(prune_configs_by=...)`, with the kernel's own argument names."""
+        layout, top = parse_layout(layout), parse_size("top", top)
+        pruner = Pruner(self.fitted, layout, dtype, sizes, blocks, split_k, top)
+        return {"early_config_prune": pruner}
 
     def save(self, path: str | Path) -> None:
         """Writes one file. It replaces an earlier model there, and nothing else."""

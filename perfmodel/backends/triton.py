@@ -2,10 +2,21 @@
 
 from dataclasses import replace
 
-from perfmodel.backends.base import Backend, allow_only, check_shared_memory
+from perfmodel.backends.base import Backend, allow_only, check_shared_memory, stage_bytes
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.gpu import Gpu
 from perfmodel.core.kernel import Kernel
+
+
+def _buffers(kernel: Kernel, dtype: str, gpu: Gpu) -> int:
+    """Hopper's wgmma reads its operands in place. Other kernels keep one stage in registers."""
+    wgmma = gpu.arch == "sm_90" and kernel.tile_m >= 64 and kernel.warps >= 4
+    return max(kernel.stages - (not (wgmma and dtype in ("bf16", "fp16"))), 1)
+
+
+def shared_memory_bytes(kernel: Kernel, dtype: str, gpu: Gpu) -> int:
+    """What Triton 3.6 allots to a pipelined matmul loop."""
+    return _buffers(kernel, dtype, gpu) * stage_bytes(kernel, dtype)
 
 
 class Triton(Backend):

@@ -160,7 +160,8 @@ def fit_interval(
     x = matrix(e.features, names, errors.shape)[rows]
     errors, shapes = errors[rows], shapes[rows]
     # A regime needs many shapes, or its scale would only repeat their luck.
-    min_leaf = round(max(40, min(len(rows), 8000) * 25 / len(np.unique(shapes))))
+    rows_per_shape = np.bincount(shapes)[shapes].mean() * min(8000 / len(rows), 1)
+    min_leaf = round(max(40, 25 * rows_per_shape))
     size = np.abs(errors) + 1e-3
     scale = coarse_forest(x, np.minimum(size, np.quantile(size, 0.98)), names, min_leaf)
     low, high = np.quantile(errors / scale.predict(x), INTERVAL_QUANTILES).tolist()

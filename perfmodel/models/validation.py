@@ -92,7 +92,8 @@ def cross_validate(samples: Samples, recipe: Recipe, on_fold: Callable[[], None]
     keep_time, sustained_us = choose("sustained", "plain_sustained", "sustained_us")
 
     # Each fold's interval is calibrated on the others, so its coverage is held out too.
-    e, shapes = part.estimate(samples.p, samples.k, gpu), samples.problem_ids
+    e = part.estimate(samples.p, samples.k, gpu)
+    shapes = samples.frame.groupby(["m", "n", "k"]).ngroup().to_numpy()
     errors = np.log(samples.runtime_us / runtime_us), np.log(samples.runtime_us / out["physics"])
     bounds = np.empty((2, len(samples)))
     for fold in np.unique(folds):

@@ -1,0 +1,51 @@
+from itertools import product
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+
+import perfmodel
+
+TENSOR = SimpleNamespace(dtype="torch.bfloat16", data_ptr=None)
+TILES = [(16, 16), (32, 32), (64, 64), (128, 128)]
+
+
+def config(m, n, stages=3, **more):
+    blocks = {"bm": m, "bn": n, "bk": 64, **more}
+    return SimpleNamespace(kwargs=blocks, num_stages=stages, num_warps=4, num_ctas=1)
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Made-up rows in which a larger tile is always faster."""
+    rows = [
+        {"m": m, "n": n, "k": 1024, "tile_m": a, "tile_n": b, "runtime_us": m * n / a / 200}
+        for m, n, (a, b) in product(range(2048, 8192, 1024), (2048, 4096, 8192), TILES)
+    ]
+    return perfmodel.train(pd.DataFrame(rows).assign(backend="triton", tile_k=64), gpu="h100")
+
+
+def prune(model, configs, **options):
+    names = {"sizes": ("rows", "cols", "depth"), "blocks": ("bm", "bn", "bk")}
+    pruner = model.triton_pruner("tn", **names | options)["early_config_prune"]
+    return pruner(configs, {"a": TENSOR, "rows": 3000, "cols": 4096}, depth=1024, warmup=False)
+
+
+def test_it_keeps_the_best_and_the_unknown_and_drops_what_cannot_fit(model):
+    measured = [config(*tile) for tile in TILES]
+    unknown = [config(128, 128, group=8), config(64, 256), config(None, 64)]
+    too_large = config(128, 256, stages=5)
+    assert prune(model, [*measured, too_large, *unknown], top=2) == [*measured[2:], *unknown]
+    with pytest.warns(UserWarning):
+        assert prune(model, [too_large]) == [too_large]
+
+
+def test_a_model_without_triton_rows_says_so(h100):
+    configs = [config(*tile) for tile in TILES]
+    with pytest.warns(UserWarning, match="keeps all that fit"):
+        assert prune(h100, [*configs, config(256, 256, stages=4)], top=1) == configs
+
+
+def test_a_wrong_name_is_refused(model):
+    with pytest.raises(perfmodel.PerfmodelError, match="rows"):
+        prune(model, [config(64, 64)], sizes=("row", "cols", "depth"))
