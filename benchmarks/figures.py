@@ -22,9 +22,13 @@ def accuracy(rows: pd.DataFrame) -> None:
 
 
 def roofline(rows: pd.DataFrame) -> None:
-    fastest = rows.sort_values("runtime_us").drop_duplicates(["m", "n", "k"])
+    fastest = (
+        rows.query("backend == 'cutlass'")
+        .sort_values("runtime_us")
+        .drop_duplicates(["m", "n", "k"])
+    )
     ax = plots.roofline("h100", fastest, ax=style.detached_axes())
-    ax.set_title("H100, bf16: the fastest measured kernel of each shape")
+    ax.set_title("H100, bf16: the fastest CUTLASS kernel of each shape")
     plots.save(ax, IMAGES / "roofline.png")
 
 

@@ -47,7 +47,7 @@ def advice() -> None:
         "nvMatmulHeuristics": Peer("h100", limited=False).picks,
         "nvMatmulHeuristics, limited to our kernels": Peer("h100", limited=True).picks,
         "advise": model.advise,
-        "advise, and its table": lambda *sizes: model.advise(*sizes).to_frame(),
+        "advise, and its rows": lambda *sizes: list(model.advise(*sizes)),
     }
     problems = shapes(1000).to_numpy().tolist()
     times: dict[str, list[float]] = {name: [] for name in contestants}

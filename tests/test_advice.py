@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import perfmodel
 from perfmodel import PerfmodelError
+from perfmodel.core.schema import records
 from perfmodel.sweep.build import find_toolchain
 
 sizes = st.floats(0, 13.3).map(lambda power: 8 * round(2**power))
@@ -236,3 +237,11 @@ def test_emitted_cpp_compiles(h100, tmp_path):
     command = [toolchain.nvcc, *flags, f"-I{toolchain.includes[0]}", "pick.cu"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("sizes", [(100, 256, 512), (5, 50257, 768), (10**6, 8, 10**4)])
+def test_one_problem_and_a_table_give_the_same_rows(h100, sizes):
+    table = h100.advise_table(pd.DataFrame([sizes], columns=["m", "n", "k"]))
+    advice = h100.advise(*sizes)
+    assert list(advice.to_frame()) == list(table)
+    assert list(advice) == [pytest.approx(row) for row in records(table)]

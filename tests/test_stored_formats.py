@@ -36,4 +36,11 @@ def test_description_and_plan():
     assert [str(job.problem) for job in jobs[::2]] == PLANNED
 
 
-PLANNED = []
+PLANNED = [
+    "2 x 16x32x64 bf16 tn",
+    "12672x512x11296 bf16 tn",
+    "4096x4864x896 bf16 tn",
+    "47x576x2608 bf16 tn",
+    "12673x512x11296 bf16 tn",
+    "64x19968x4992 bf16 tn",
+]

@@ -1,6 +1,7 @@
 """The answer for one problem."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import cached_property
 from html import escape
 from typing import Any
@@ -10,10 +11,8 @@ import pandas as pd
 
 from perfmodel.advice import wording
 from perfmodel.advice.ranking import Candidates, Goal
-from perfmodel.advice.tables import ranked_table
-from perfmodel.core import schema
 from perfmodel.core.errors import PerfmodelError
-from perfmodel.core.kernel import Kernel
+from perfmodel.core.kernel import KERNEL_NUMBER_COLUMNS, Kernel
 from perfmodel.core.problem import Problem
 from perfmodel.io.text import to_html, to_text
 from perfmodel.models import prediction, routing
@@ -22,43 +21,50 @@ from perfmodel.models import prediction, routing
 class Advice(Sequence[Any]):
     """Ranked kernels, best first. `advice[0]` is a row as a dict, and `advice["bound"]` a column.
 
-    `kernels` and `costs` are ready at once. The table behind the rest is built on first use.
+    `kernels` and `costs` are ready at once. The rows are predicted on first use.
     """
 
     def __init__(
         self, problem: Problem, pool: Candidates, goal: Goal, chosen: np.ndarray, costs: np.ndarray
     ) -> None:
         self.problem = problem
-        self.kernels: list[Kernel] = [pool.routes[i].kernel for i in chosen]
+        self._routes = [pool.routes[i] for i in chosen.tolist()]
+        self.kernels: list[Kernel] = [route.kernel for route in self._routes]
         self.costs: list[float] = costs.tolist()  # Microseconds, joules or joule-seconds.
         self._pool, self._goal = pool, goal
 
     def to_frame(self) -> pd.DataFrame:
-        return self._table.copy()
+        numbers = (*prediction.NUMBER_COLUMNS, "library_runtime_us", "speedup")
+        types = dict.fromkeys(numbers, "float64") | dict.fromkeys(KERNEL_NUMBER_COLUMNS, "Int64")
+        return pd.DataFrame(self._rows).astype(types)
 
-    @cached_property
+    @property
     def verdict(self) -> str:
         """The first pick against the vendor library's default, in a sentence."""
-        return wording.verdict(self._table, self._library, self._goal)
+        return wording.verdict(self.kernels, self._rows[0], self._library, self._goal)
 
     @property
     def notes(self) -> list[str]:
+        columns = {name: [row[name] for row in self._rows] for name in prediction.COLUMNS}
         left_out = [f"Left out: {reason}" for reason in self._pool.left_out]
-        return [*wording.caveats(self._table), *left_out]
+        return [*wording.caveats(columns), *left_out]
 
     @cached_property
-    def _table(self) -> pd.DataFrame:
-        count, problems = len(self.kernels), schema.problem_table(self.problem)
-        ranks = np.arange(count)
-        table = ranked_table(self._pool.fitted, problems, 0 * ranks, ranks + 1, self.kernels, ranks)
-        return table.reset_index(drop=True)
+    def _rows(self) -> list[dict[str, Any]]:
+        predicted = prediction.predict_routes(self._pool.fitted, self.problem, self._routes)
+        problem, library_us = asdict(self.problem), (self._library or {}).get("pred_runtime_us")
+        return [
+            {**problem, "rank": rank, **kernel.to_row(), **row, "library_runtime_us": library_us}
+            | {"speedup": library_us and library_us / row["pred_runtime_us"]}
+            for rank, (kernel, row) in enumerate(zip(self.kernels, predicted, strict=True), 1)
+        ]
 
     @cached_property
-    def _library(self) -> pd.DataFrame | None:
+    def _library(self) -> dict[str, Any] | None:
         fitted, problem = self._pool.fitted, self.problem
         try:
-            kernel = routing.find_route(fitted, Kernel(""), problem.dtype, problem.layout).kernel
-            return prediction.predict(fitted, schema.problem_table(problem, kernel))
+            route = routing.find_route(fitted, Kernel(""), problem.dtype, problem.layout)
+            return route.kernel.to_row() | prediction.predict_routes(fitted, problem, [route])[0]
         except PerfmodelError:
             return None
 
@@ -70,16 +76,16 @@ class Advice(Sequence[Any]):
         return len(self.kernels)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._table[key] if isinstance(key, str) else schema.records(self._table)[key]
+        return self.to_frame()[key] if isinstance(key, str) else list(self)[key]
 
     def __iter__(self) -> Any:
-        return iter(schema.records(self._table))
+        return map(dict, self._rows)
 
     def __repr__(self) -> str:
-        table = to_text(wording.readable(self._table, with_problem=False))
+        table = to_text(wording.readable(self.to_frame(), with_problem=False))
         return "\n".join([self._title, "", table, "", self.verdict, *self.notes])
 
     def _repr_html_(self) -> str:
-        table = to_html(wording.readable(self._table, with_problem=False))
+        table = to_html(wording.readable(self.to_frame(), with_problem=False))
         lines = "<br>".join(map(escape, [self.verdict, *self.notes]))
         return f"<p><b>{escape(self._title)}</b></p>{table}<p>{lines}</p>"

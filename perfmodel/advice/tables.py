@@ -45,10 +45,10 @@ def advise_table(
         kernels += [route.kernel for route in pool.routes]
     rows, ranks, chosen = np.hstack(picks)
     order = np.lexsort((ranks, rows))
-    return ranked_table(fitted, problems, rows[order], ranks[order], kernels, chosen[order])
+    return _ranked_table(fitted, problems, rows[order], ranks[order], kernels, chosen[order])
 
 
-def ranked_table(
+def _ranked_table(
     fitted: Fitted,
     problems: pd.DataFrame,
     rows: np.ndarray,

@@ -7,7 +7,7 @@ import pandas as pd
 
 from perfmodel.advice.ranking import Goal
 from perfmodel.core import schema
-from perfmodel.core.kernel import KERNEL_COLUMNS
+from perfmodel.core.kernel import KERNEL_COLUMNS, Kernel
 from perfmodel.io.text import number
 from perfmodel.models import prediction
 from perfmodel.models.part import MEASURED, ROOFLINE, TRANSFERRED
@@ -57,40 +57,45 @@ def readable(table: pd.DataFrame, with_problem: bool = True) -> pd.DataFrame:
     return out.assign(**columns).dropna(axis=1, how="all")
 
 
-def caveats(table: pd.DataFrame) -> list[str]:
-    outside = [
-        _CAVEATS[basis] for basis in table.loc[~table["in_range"], "basis"].dropna().unique()
-    ]
-    borrowed = [basis for basis in table["power_basis"].dropna().unique() if basis != MEASURED]
+def caveats(table: pd.DataFrame | dict[str, list[Any]]) -> list[str]:
+    cases = dict.fromkeys(zip(table["basis"], table["in_range"], strict=True))
+    outside = [_CAVEATS[basis] for basis, inside in cases if basis in _CAVEATS and not inside]
+    bases = [basis for basis in dict.fromkeys(table["power_basis"]) if isinstance(basis, str)]
     return outside + [
-        f"Power and energy are {basis}, not measured on this GPU." for basis in borrowed
+        f"Power and energy are {basis}, not measured on this GPU."
+        for basis in bases
+        if basis != MEASURED
     ]
 
 
-def verdict(table: pd.DataFrame, library: pd.DataFrame | None, goal: Goal) -> str:
-    """One problem's first pick against the library's default."""
-    if library is None:
-        return f"The best choice is {kernel_names(table)[0]}."
-    first, default = table.iloc[0], library.iloc[0]
+def verdict(
+    kernels: list[Kernel], first: dict[str, Any], default: dict[str, Any] | None, goal: Goal
+) -> str:
+    """One problem's first pick against the library's default, each as a predicted row."""
+    if default is None:
+        return f"The best choice is {kernels[0]}."
     name = f"{LIBRARY_NAMES[default['backend']]}'s default"
     time = f"{number(default['pred_runtime_us'])} us"
-    if schema.kernels(table.iloc[:1])[0][0].is_library_default:
-        only = len(table) == 1
+    if kernels[0].is_library_default:
+        only = len(kernels) == 1
         return f"{name} takes {time}." if only else f"{name} is the best choice, at {time}."
+    if goal.needs_power and default["pred_power_w"] is None:
+        return f"{name} takes {time}; its power is not modelled."
     costs = [
         goal.cost(row["pred_sustained_us"], row["pred_power_w"])
         if goal.needs_power
         else row["pred_runtime_us"]
         for row in (first, default)
     ]
-    if math.isnan(costs[1]):
-        return f"{name} takes {time}; its power is not modelled."
     what = {"runtime": "time", "energy": "energy", "edp": "energy x time"}[goal.objective]
     change = f"{abs(costs[0] / costs[1] - 1):.1%}"
     if costs[0] >= costs[1]:
         return f"{name} is the best choice, at {time}: rank 1 takes {change} more {what}."
     spreads = [
-        math.log(r["pred_runtime_hi_us"] / r["pred_runtime_lo_us"]) for r in (first, default)
+        math.log(row["pred_runtime_hi_us"] / row["pred_runtime_lo_us"])
+        if row["pred_runtime_lo_us"]
+        else math.inf
+        for row in (first, default)
     ]
     doubt = math.hypot(*spreads) / (2 * _Z90)
     gain = f"Rank 1 takes {change} less {what} than {name} ({time})"

@@ -1,6 +1,6 @@
 """Predictions for a table of problems and kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import pandas as pd
 from perfmodel.core import schema
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.gpu import Gpu
-from perfmodel.core.problem import DTYPE_BYTES
+from perfmodel.core.problem import DTYPE_BYTES, Problem
 from perfmodel.models import routing
 from perfmodel.models.counters import METRICS, with_rates
 from perfmodel.models.coverage import Coverage, find, is_aligned
@@ -89,14 +89,39 @@ def predict(
     fitted: Fitted, frame: pd.DataFrame, reasons: dict[int, str] | None = None
 ) -> pd.DataFrame:
     """A normalized table with the predicted columns added. What is unknown stays empty."""
-    out: dict[str, np.ndarray] = {name: np.full(len(frame), np.nan) for name in NUMBER_COLUMNS}
-    out["bound"] = np.full(len(frame), None, dtype=object)
-    out["in_range"] = np.zeros(len(frame), dtype=bool)
-    out |= {name: np.full(len(frame), None, dtype=object) for name in ("basis", "power_basis")}
-    for chunk in chunks(fitted, frame, reasons):
-        for name, values in _columns(chunk, fitted.gpu).items():
+    return frame.assign(**_gather(chunks(fitted, frame, reasons), len(frame), fitted.gpu))
+
+
+def predict_routes(fitted: Fitted, problem: Problem, routes: list[Route]) -> list[dict[str, Any]]:
+    """The predicted columns of one problem's kernels, without pandas. Unknown values are None."""
+    pieces = []
+    for part in {id(route.part): route.part for route in routes}.values():
+        rows = np.flatnonzero([route.part is part for route in routes])
+        own = [routes[row] for row in rows]
+        sizes = (problem.m, problem.n, problem.k, problem.batch)
+        m, n, k, batch = (np.full(len(rows), float(size)) for size in sizes)
+        p = Problems.of(m, n, k, batch, problem.dtype, problem.layout, fitted.gpu)
+        alignment = np.array([route.alignment_bytes(p.in_bytes) for route in own])
+        for i in np.flatnonzero(~routing.answerable(p, alignment, own[0].coverage, fitted)):
+            raise routing.refusal(own[i], problem, fitted)
+        kernels, seen = Kernels.of([r.kernel for r in own]), np.array([r.seen for r in own])
+        pieces.append(Chunk(rows, part, own[0].coverage, p, kernels, seen))
+    columns = _gather(pieces, len(routes), fitted.gpu)
+    return [
+        {name: None if pd.isna(value) else value for name, value in zip(columns, row, strict=True)}
+        for row in zip(*(column.tolist() for column in columns.values()), strict=True)
+    ]
+
+
+def _gather(pieces: Iterable[Chunk], count: int, gpu: Gpu) -> dict[str, np.ndarray]:
+    out: dict[str, np.ndarray] = {name: np.full(count, np.nan) for name in NUMBER_COLUMNS}
+    out["bound"] = np.full(count, None, dtype=object)
+    out["in_range"] = np.zeros(count, dtype=bool)
+    out |= {name: np.full(count, None, dtype=object) for name in ("basis", "power_basis")}
+    for chunk in pieces:
+        for name, values in _columns(chunk, gpu).items():
             out[name][chunk.rows] = values
-    return frame.assign(**out)
+    return out
 
 
 def predict_counters(fitted: Fitted, frame: pd.DataFrame) -> pd.DataFrame:

@@ -13,7 +13,6 @@ from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse
 
 from perfmodel import __version__
-from perfmodel.advice.wording import kernel_names
 from perfmodel.core import schema
 from perfmodel.core.errors import PerfmodelError, unknown
 from perfmodel.core.gpu import gpu_name, known_gpus
@@ -65,8 +64,8 @@ def create_app(own_models: Sequence[Model] = (), host: str = "127.0.0.1") -> Fas
     def advise(request: AdviceRequest) -> Json:
         """The best kernels for one problem."""
         advice = model(request.gpu).advise(**request.arguments())
-        table = advice.to_frame()
-        rows = schema.records(table.assign(kernel=kernel_names(table)))
+        pairs = zip(advice, advice.kernels, strict=True)
+        rows = [row | {"kernel": str(kernel)} for row, kernel in pairs]
         return {"ranking": rows, "verdict": advice.verdict, "notes": advice.notes}
 
     @app.post("/predict")
