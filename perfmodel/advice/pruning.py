@@ -60,7 +60,7 @@ class Pruner:
         if not all(isinstance(size, int) for size in tile) or config.num_ctas != 1:
             return None
         split = values.get(self.split_k, 1)
-        kernel = Kernel("triton", *tile)  # type: ignore[arg-type]
+        kernel = Kernel("triton", *tile)
         settings = {"stages": config.num_stages, "warps": config.num_warps}
         return replace(kernel, **settings, split_k=split if split > 1 else 0)
 

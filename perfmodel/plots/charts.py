@@ -156,7 +156,8 @@ def time_shares(table: pd.DataFrame, *, top: int = 12, ax: Axes | None = None) -
     ax.barh(places, left_ms, label="with the best kernel")
     ax.barh(places, rows["gain_us"] / 1e3, left=left_ms, label="to be gained")
     pairs = zip(schema.problems(rows), rows["count"], strict=True)
-    ax.set_yticks(places, [f"{problem} ({count:,} calls)" for problem, count in pairs])
+    ax.set_yticks(places, [f"{count:,} of {problem}" for problem, count in pairs])
     ax.set(xlabel="Total time (ms)", title=f"Where the time goes on {table['gpu'].iloc[0]}")
+    ax.set_xlim(0, 1.05 * rows["total_us"].max() / 1e3 if len(rows) else 1)
     ax.legend(frameon=False, loc="lower right")
     return ax

@@ -21,11 +21,11 @@ _PAGE = """<!doctype html>
       content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{title}</title>
 <style>
-body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 78rem; margin: auto; padding: 1rem }}
+body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 94rem; margin: auto; padding: 1rem }}
 table {{ border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 14px }}
 th, td {{ padding: .25rem .55rem; border-bottom: 1px solid #ddd; white-space: nowrap }}
 div {{ overflow-x: auto }}
-img {{ width: 38rem; max-width: 100%; vertical-align: top }}
+img {{ width: 41rem; max-width: 100%; vertical-align: top }}
 </style>
 <h1>{title}</h1>
 <p>Predicted times of the vendor library's default kernels, and what the best known ones save.</p>

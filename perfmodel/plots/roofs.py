@@ -1,12 +1,14 @@
 """Roofline plots, for speed and for energy."""
 
 from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
+from matplotlib.colors import Normalize, to_rgba
 
 from perfmodel.core import schema
 from perfmodel.core.errors import PerfmodelError, unknown
@@ -56,7 +58,9 @@ def roofline(
     ax = style.axes(ax)
     heights = _draw_roofs(ax, roofs, (min(reach), max(reach)), energy)
     if dots is not None:
-        _draw_dots(ax, dots, color)
+        # A GPU's points take the colour of its first roof.
+        pairs = [(m.gpu.name, to_rgba(c)) for (m, _), c in zip(roofs, cycle(_ROOF_COLOURS))]
+        _draw_dots(ax, dots, color, dict(reversed(pairs)) if color == "gpu" else {})
         heights += [dots["y"].min(), dots["y"].max()]
     ax.set(xlim=(min(reach), max(reach)), ylim=(min(heights) / 1.6, max(heights) * 1.8))
     y_label = "Energy efficiency (GFLOP/J)" if energy else "Speed (TFLOP/s)"
@@ -150,12 +154,12 @@ def _draw_roofs(
     return heights
 
 
-def _draw_dots(ax: Axes, dots: pd.DataFrame, color: str) -> None:
+def _draw_dots(ax: Axes, dots: pd.DataFrame, color: str, fixed: dict[str, Any]) -> None:
     look = style.marker_style(len(dots))
     dots = dots.sample(frac=1, random_state=0)  # So that no colour buries the others.
     if color in ("tile", "gpu"):
         common = sorted(dots[color].value_counts().index[:_MAX_TILES], key=lambda s: (len(s), s))
-        palette = dict(zip(common, style.COLOURS, strict=False))
+        palette = {n: fixed.get(n, c) for n, c in zip(common, style.COLOURS, strict=False)}
         colours = np.array([palette.get(name, (0.6, 0.6, 0.6, 1)) for name in dots[color]])
         others = {"other tiles": (0.6, 0.6, 0.6, 1)} if len(common) < dots[color].nunique() else {}
         for name, colour in (palette | others).items():

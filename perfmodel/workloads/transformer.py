@@ -9,6 +9,7 @@ from perfmodel.workloads.calls import Call
 
 _NOT_DENSE = ("num_local_experts", "num_experts", "n_routed_experts", "kv_lora_rank")
 _GATED_ACTIVATIONS = ("silu", "swish", "swiglu", "geglu")
+_GATED_MODELS = ("gemma", "llama", "mistral", "qwen")
 NOTES = [
     "One forward pass on one GPU, with q, k and v fused, and gate and up fused.",
     "The output head is counted for every token, as in training and decoding.",
@@ -41,8 +42,12 @@ def transformer_calls(
     )
     head = size("head_dim", default=max(hidden // heads, 1))
     inner = size("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
-    gated = config.get("hidden_act") in _GATED_ACTIVATIONS
-    gated = gated or str(config.get("model_type")).startswith(("gemma", "llama", "mistral", "qwen"))
+    activation, kind = (
+        str(config.get(key) or "").strip().lower() for key in ("hidden_act", "model_type")
+    )
+    if not (activation or kind):
+        raise PerfmodelError("it has no model_type or hidden_act to tell whether its MLP is gated")
+    gated = activation in _GATED_ACTIVATIONS or kind.startswith(_GATED_MODELS)
     dtype = parse_dtype(dtype or config.get("dtype") or config.get("torch_dtype") or "bf16")
 
     split = tensor_parallel

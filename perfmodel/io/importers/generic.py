@@ -58,7 +58,7 @@ def read(frame: pd.DataFrame, source: Source) -> pd.DataFrame:
         passed = frame["status"].astype(str).str.lower().isin(_SUCCESS)
         frame["status"] = frame["status"].mask(passed, "ok")
     frame = _from_blas_terms(frame, headers)
-    if "dtype" not in frame:
+    if "dtype" not in frame or frame["dtype"].isna().all():
         return frame.assign(dtype=source.require_dtype())
     is_complex = frame["dtype"].astype(str).str.lower().str.contains(r"complex|^c\d+$|_c$")
     source.skipped.update(["complex types are unsupported"] * int(is_complex.sum()))
