@@ -17,12 +17,13 @@ _NEEDED = ("m", "n", "k", "a", "b", "c", "runtime", "operation", "disposition", 
 
 
 def recognises(head: str) -> bool:
-    return _separator(head) is not None
+    return any(map(_separator, head.splitlines()))
 
 
-def _separator(text: str) -> str | None:
-    plain = text.lower().replace('"', "").replace(" ", "")
-    return next((s for s in ",;\t" if f"provider{s}operationkind{s}" in plain), None)
+def _separator(line: str) -> str | None:
+    """Of the table's header, and None for any other line."""
+    plain = line.lower().replace('"', "").replace(" ", "")
+    return next((s for s in ",;\t" if {"provider", "operationkind"} <= set(plain.split(s))), None)
 
 
 def read(source: Source) -> pd.DataFrame:
