@@ -4,12 +4,12 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Any
 
 import torch
 
-from collectors import cublas, cutlass, power, profiled, sustained, tiled
+from collectors import cublas, power, profiled, sustained
 from collectors.nvml import NvmlSensor
 from collectors.operands import Pool, Workload
 from collectors.protocol import Failed
@@ -19,7 +19,8 @@ from perfmodel.core.gpu import Gpu, find_gpu, gpu_name, known_gpus
 from perfmodel.core.problem import Problem
 from perfmodel.sweep.job import Job, Row
 
-_LAUNCHERS = {"cublas": cublas.launcher, "cutlass": cutlass.launcher, "tiled": tiled.launcher}
+# Each has a module with a `launcher`. It is imported on first use, as few sweeps need Triton.
+_BACKENDS = ("cublas", "cutlass", "tiled", "triton")
 _CONDITIONS_INTERVAL_S = 0.5
 # Dtypes with a roof to measure, and the first compute capability that has them.
 _ROOF_DTYPES = {"fp32": (0, 0), "fp16": (0, 0), "bf16": (8, 0), "tf32": (8, 0), "fp8": (8, 9)}
@@ -97,7 +98,7 @@ class NvidiaCollector:
         if request.get("describe"):
             return [asdict(self.describe())]
         job = Job.from_row(request)
-        if job.kernel.backend not in _LAUNCHERS:
+        if job.kernel.backend not in _BACKENDS:
             raise Failed("illegal", f"there is no collector for {job.kernel.backend} on this GPU")
         try:
             return [self._measure(job, request.get("library", ""), request.get("label", ""))]
@@ -111,7 +112,7 @@ class NvidiaCollector:
     def _measure(self, job: Job, library: str, label: str) -> Row:
         idle = {"idle_power_w": self._idle_power_w} if job.mode == "energy" else {}
         workload = self.workload(job.problem)
-        launcher = _LAUNCHERS[job.kernel.backend](job, library)
+        launcher = import_module(f"collectors.{job.kernel.backend}").launcher(job, library)
         if job.mode == "counters":
             return profiled.launch_once(launcher, workload, label)
         timing = self.timer.measure(launcher, workload)

@@ -276,3 +276,25 @@ def test_calibrate_takes_an_unlisted_card_to_a_model(cli, stand_in, tmp_path):
     assert result.code == 0 and "mean error" in result.out
     assert (tmp_path / "new-card.toml").exists()
     assert cli("predict 512 512 512 --model mine.model --format json").rows[0]["in_range"]
+
+
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        "backends = ['triton']\nsample = 6",
+        "kernels = [{backend='cutlass', schedule='multistage', tile_m=64, tile_n=64, stages=3, "
+        "warps=4}]",
+    ],
+)
+def test_triton_and_multistage_from_sweep_to_advice(cli, stand_in, nvcc, tmp_path, kernels):
+    shapes = "shapes = [{count = 16, m = [32, 999], n = [64, 999], k = [64, 999]}]"
+    (tmp_path / "plan.toml").write_text(f"[[sweep]]\n{kernels}\n{shapes}")
+    assert cli("collect plan.toml -o rows.parquet").code == 0
+    assert "no new rows" in cli("collect plan.toml -o rows.parquet").err
+    assert cli("train rows.parquet -o own.model").code == 0
+    assert cli("advise 256 256 256 --model own.model --format json").rows[0]["warps"] in (4, 8)
+
+
+@pytest.mark.parametrize("gpu", ["a100", "rtx4070", "h100"])
+def test_the_multistage_plan_is_legal_on(cli, nvcc, gpu):
+    assert "16 kernel libraries" in cli(f"collect multistage --build-only --gpu {gpu}").err

@@ -86,8 +86,8 @@ class Candidates:
         routes = [route for route in routes if backend in (None, route.kernel.backend)]
         if not routes:
             name = backend or fitted.gpu.library
-            if name != "triton":  # Says so if the backend cannot run here at all.
-                backends.resolve(backends.get(name).pool()[0], dtype, fitted.gpu)
+            # Says so if the backend cannot run here at all.
+            backends.resolve(backends.get(name).pool()[0], dtype, fitted.gpu)
             raise routing.no_model(fitted, f"{name} in {dtype} {layout}", name, dtype, layout)
         return routes
 

@@ -18,6 +18,16 @@ _CAVEATS = {
     TRANSFERRED: "* Transferred from another card's model, with no measurements of this one.",
     ROOFLINE: "* A roofline estimate from the card's description: it has no measurements.",
 }
+_COUNTERS = {
+    "pred_dram_bytes": ("DRAM (MB)", 1e-6),
+    "pred_dram_gbps": ("DRAM (GB/s)", 1),
+    "pred_dram_flop_per_byte": ("DRAM (FLOP/B)", 1),
+    "pred_l2_bytes": ("L2 (MB)", 1e-6),
+    "pred_l2_gbps": ("L2 (GB/s)", 1),
+    "pred_l2_flop_per_byte": ("L2 (FLOP/B)", 1),
+    "pred_l2_hit_rate": ("L2 hits (%)", 100),
+    "pred_gflops": ("GFLOP/s", 1),
+}
 _Z90 = 1.645  # A 90% interval reaches this many standard deviations to each side.
 
 
@@ -30,9 +40,8 @@ def kernel_names(table: pd.DataFrame) -> list[str]:
 def readable(table: pd.DataFrame, with_problem: bool = True) -> pd.DataFrame:
     """Predicted or advised rows with short headers. Columns that are wholly empty are left out."""
     ours = (*KERNEL_COLUMNS, *prediction.COLUMNS, *schema.PROBLEM_COLUMNS)
-    others = [
-        name for name in table if name not in (*ours, "rank", "library_runtime_us", "speedup")
-    ]
+    advised = ("rank", "library_runtime_us", "speedup")
+    others = [name for name in table if name not in (*ours, *advised, *_COUNTERS)]
     out = table[[*schema.PROBLEM_COLUMNS, *others] if with_problem else []].copy()
     if with_problem and (table["batch"] == 1).all():
         out = out.drop(columns="batch")
@@ -54,6 +63,8 @@ def readable(table: pd.DataFrame, with_problem: bool = True) -> pd.DataFrame:
         "power (W)": table["pred_power_w"],
         "energy (mJ)": table["pred_energy_j"] * 1e3,
     }
+    for name, (header, scale) in _COUNTERS.items():
+        columns[header] = table[name] * scale if name in table else None
     return out.assign(**columns).dropna(axis=1, how="all")
 
 

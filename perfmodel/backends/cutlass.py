@@ -1,4 +1,4 @@
-"""CUTLASS. We build its warp-specialised Hopper kernels; other families come from imports."""
+"""CUTLASS. We build Hopper's warp-specialised kernels and Ampere's multistage ones."""
 
 from dataclasses import replace
 
@@ -32,6 +32,7 @@ _TILES = {
     ],
     "stream_k": [(128, 64, 128), (128, 128, 64)],
 }
+_TILE_COLUMNS = ("tile_m", "tile_n", "tile_k")
 _CLUSTERS = [(1, 1), (2, 1), (1, 2), (1, 4)]
 _HOPPER_SMEM_BYTES = 227 * 1024
 _MAX_CLUSTER = 8
@@ -90,33 +91,64 @@ class Cutlass(Backend):
         # TMA moves rows that start on 16-byte boundaries.
         return 16 // DTYPE_BYTES[dtype][0] if kernel.schedule in HOPPER_SCHEDULES else 1
 
+    def minds_alignment(self, kernel: Kernel, dtype: str) -> bool:
+        return bool(kernel.solution) or (kernel.schedule == "multistage" and dtype != "fp32")
+
     def family(self, kernel: Kernel) -> str:
         return "hopper" if kernel.schedule in HOPPER_SCHEDULES else "tile"
 
     def recipe(self, kernel: Kernel, dtype: str, layout: str, gpu: Gpu) -> Recipe:
-        if kernel.schedule not in HOPPER_SCHEDULES or dtype not in ("bf16", "fp16"):
-            raise PerfmodelError(
-                f"the collector builds {', '.join(HOPPER_SCHEDULES)} kernels in bf16 and fp16"
-            )
-        allow_only(
-            kernel, "tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "schedule", "stages"
-        )
-        if kernel.stages != automatic_stages(kernel, dtype):
-            raise PerfmodelError("the collector lets CUTLASS choose the stages: leave them empty")
-        macros = {
+        macros: dict[str, int] = {
             "FP16": dtype == "fp16",
             "A_ROW_MAJOR": layout[0] == "t",
             "B_ROW_MAJOR": layout[1] == "t",
             "TILE_M": kernel.tile_m,
             "TILE_N": kernel.tile_n,
             "TILE_K": kernel.tile_k,
-            "CLUSTER_M": kernel.cluster_m,
-            "CLUSTER_N": kernel.cluster_n,
-            "PINGPONG": kernel.schedule == "pingpong",
-            "STREAM_K": kernel.schedule == "stream_k",
         }
+        if kernel.schedule == "multistage":
+            source, arch = "cutlass_sm80.cu", gpu.arch.removeprefix("sm_")
+            macros |= _multistage_macros(kernel, dtype, gpu)
+        else:
+            source, arch = "cutlass_sm90.cu", "90a"
+            macros |= _hopper_macros(kernel, dtype)
         numbers = tuple((f"PM_{name}", int(value)) for name, value in macros.items())
-        return Recipe("cutlass_sm90.cu", "90a", numbers, needs_cutlass=True)
+        return Recipe(source, arch, numbers, needs_cutlass=True)
+
+
+def _hopper_macros(kernel: Kernel, dtype: str) -> dict[str, int]:
+    if kernel.schedule not in HOPPER_SCHEDULES or dtype not in ("bf16", "fp16"):
+        raise PerfmodelError(
+            f"the collector builds {', '.join(HOPPER_SCHEDULES)} kernels in bf16 and fp16"
+        )
+    allow_only(kernel, *_TILE_COLUMNS, "cluster_m", "cluster_n", "schedule", "stages")
+    if kernel.stages != automatic_stages(kernel, dtype):
+        raise PerfmodelError("the collector lets CUTLASS choose the stages: leave them empty")
+    return {
+        "CLUSTER_M": kernel.cluster_m,
+        "CLUSTER_N": kernel.cluster_n,
+        "PINGPONG": kernel.schedule == "pingpong",
+        "STREAM_K": kernel.schedule == "stream_k",
+    }
+
+
+def _multistage_macros(kernel: Kernel, dtype: str, gpu: Gpu) -> dict[str, int]:
+    if dtype not in ("bf16", "fp16", "fp32") or int(gpu.arch.removeprefix("sm_")) < 80:
+        raise PerfmodelError(
+            "the collector builds multistage kernels in bf16, fp16 and fp32, for Ampere and later"
+        )
+    allow_only(kernel, *_TILE_COLUMNS, "schedule", "stages", "warps")
+    if kernel.stages < 3 or kernel.warps not in (2, 4, 8):
+        raise PerfmodelError("a multistage kernel needs 3 or more stages, and 2, 4 or 8 warps")
+    # The longer side of the tile gets more of the warps.
+    fewer = 1 if kernel.warps == 2 else 2
+    down = kernel.warps // fewer if kernel.tile_m > kernel.tile_n else fewer
+    return {
+        "FP32": dtype == "fp32",
+        "STAGES": kernel.stages,
+        "WARPS_M": down,
+        "WARPS_N": kernel.warps // down,
+    }
 
 
 def _check_hopper(kernel: Kernel, dtype: str, gpu: Gpu) -> None:

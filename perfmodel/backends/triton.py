@@ -1,4 +1,4 @@
-"""Triton matmul kernels. There is no collector for them: their rows come from imported tables."""
+"""Triton matmul kernels: our own, or anybody's whose rows were imported."""
 
 from dataclasses import replace
 
@@ -6,6 +6,9 @@ from perfmodel.backends.base import Backend, allow_only, check_shared_memory, st
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.gpu import Gpu
 from perfmodel.core.kernel import Kernel
+
+_TILES = [(16, 64), (16, 128), (32, 64), (32, 128), (64, 32), (64, 64), (64, 128), (64, 256)]
+_TILES += [(128, 32), (128, 64), (128, 128), (128, 256), (256, 64), (256, 128)]
 
 
 def _buffers(kernel: Kernel, dtype: str, gpu: Gpu) -> int:
@@ -23,6 +26,13 @@ class Triton(Backend):
     name = "triton"
     vendor = None
 
+    def pool(self) -> list[Kernel]:
+        return [
+            Kernel(self.name, m, n, k, stages=stages, warps=8 if m * n > 128 * 128 else 4)
+            for m, n in _TILES
+            for k, stages in ((32, 4), (64, 3), (64, 4), (128, 3))
+        ]
+
     def complete(self, kernel: Kernel, dtype: str, gpu: Gpu) -> Kernel:
         allow_only(kernel, "tile_m", "tile_n", "tile_k", "stages", "warps", "split_k", "solution")
         # triton.Config's own defaults.
@@ -39,4 +49,8 @@ class Triton(Backend):
         check_shared_memory(kernel, dtype, gpu, max(kernel.stages - 1, 1))
 
     def recipe(self, kernel: Kernel, dtype: str, layout: str, gpu: Gpu) -> None:
-        raise PerfmodelError("there is no Triton collector. Time your kernel, and import the table")
+        if gpu.vendor != "nvidia" or dtype not in ("bf16", "fp16"):
+            raise PerfmodelError("the Triton collector runs bf16 and fp16, on NVIDIA GPUs")
+        allow_only(kernel, "tile_m", "tile_n", "tile_k", "stages", "warps")
+        if min(kernel.tile_m, kernel.tile_n, kernel.tile_k) < 16:
+            raise PerfmodelError("the collector's blocks are 16 or larger")

@@ -39,7 +39,7 @@ BackendName = Annotated[str | None, Option("--backend", help="Only this backend'
 Candidates = Annotated[Path | None, Option(help="A table of the kernels to choose from.")]
 Tile = Annotated[str | None, Option(help="A tile, such as 128x256x64.")]
 Cluster = Annotated[str | None, Option(help="A cluster, such as 2x1.")]
-Schedule = Annotated[str | None, Option(help="pingpong, cooperative or stream_k.")]
+Schedule = Annotated[str | None, Option(help="pingpong, cooperative, stream_k or multistage.")]
 Solution = Annotated[str | None, Option(help="A solution's index or name.")]
 LearnerName = Annotated[Learner, Option("--learner", help="XGBoost, or a random forest.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]

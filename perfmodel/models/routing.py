@@ -62,8 +62,6 @@ def no_model(
     if mode:
         options += f" --mode {mode}"
     how = f"`perfmodel collect {options} -o new.parquet`"
-    if backend == "triton":
-        how = "`perfmodel import` of your own timings"
     known = "" if case or mode else f" It covers {describe_coverage(fitted)}."
     return PerfmodelError(
         f"{fitted.gpu.name} has no model of {what}.{known} "
