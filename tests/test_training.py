@@ -12,6 +12,7 @@ from perfmodel import PerfmodelError
 from perfmodel.evaluation.metrics import pick_shares
 from perfmodel.evaluation.training import read_data
 from perfmodel.models import learners
+from perfmodel.models.trees import Tree, Trees
 
 
 @pytest.fixture(scope="module", params=["boosted", "forest"])
@@ -156,3 +157,11 @@ def test_damaged_and_newer_models_are_refused(tmp_path, change, message):
 def test_a_truncated_model_is_refused(cli, tmp_path):
     (tmp_path / "cut.model").write_bytes((DATA / "v1.model").read_bytes()[:5000])
     cli("advise 8 8 8 --model cut.model").refused("cut.model", "damaged")
+
+
+def test_a_row_goes_right_just_if_it_reaches_the_threshold():
+    values = np.array([-3e38, -2.5, -1e-40, -0.0, 0.0, 1e-40, 1, 2.5, 3e38], dtype=np.float32)
+    for threshold in values:
+        arrays = [0, 0, 0], [threshold, 0, 0], [1, -1, -1], [2, -1, -1], [0, 0, 1]
+        stump = Trees.of("x", [Tree(*map(np.array, arrays))])
+        assert stump.predict(values[:, None]).tolist() == (values >= threshold).tolist()

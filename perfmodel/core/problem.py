@@ -51,7 +51,7 @@ def parse_layout(value: object) -> str:
 
 def parse_size(name: str, value: Any) -> int:
     """A whole number from 1 to `MAX_SIZE`. 4096.0 is one."""
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    is_number = isinstance(value, (int, Real)) and not isinstance(value, bool)
     if not (is_number and 1 <= value <= MAX_SIZE and value == int(value)):
         shown = value if is_number else repr(value)
         raise PerfmodelError(f"{name} must be a whole number from 1 to {MAX_SIZE:,}, not {shown}")

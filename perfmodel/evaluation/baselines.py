@@ -45,7 +45,8 @@ def raw_forest(samples: Samples, folds: np.ndarray) -> pd.DataFrame:
     from sklearn.ensemble import RandomForestRegressor
 
     p, k = samples.p, samples.k
-    x = np.column_stack([p.m, p.n, p.k, p.batch, p.a_row_major, p.b_row_major, *k])
+    settings = k[: k._fields.index("area")]
+    x = np.column_stack([p.m, p.n, p.k, p.batch, p.a_row_major, p.b_row_major, *settings])
     out = pd.DataFrame(
         np.nan, index=samples.frame.index, columns=["runtime_us", "power_w", "energy_j"]
     )

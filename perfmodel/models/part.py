@@ -16,7 +16,8 @@ from perfmodel.physics.roofline import roofline_us
 # Where a part's knowledge comes from. Predictions repeat it in their `basis` column.
 MEASURED, TRANSFERRED, ROOFLINE = "measured", "transferred", "roofline estimate"
 # A stage's trees correct only the kernels within its margin of the last place asked for.
-_STAGES = (1.3, slice(50)), (1.03, slice(50, None))
+_STAGES = (1.25, slice(50)), (1.03, slice(50, None))
+_MIN_PLACES = 5  # So that asking for fewer kernels does not change which is first.
 _MIN_TO_SHORTLIST = 10
 
 
@@ -123,9 +124,11 @@ class Part:
         floor_us, times = roofline_us(p, gpu), np.where(usable.ravel(), e.time_us, np.inf)
         for margin, stage in _STAGES:
             table = np.maximum(times, floor_us).reshape(usable.shape)
-            bar = np.partition(table, top - 1)[:, top - 1, None] * margin
+            bar = np.sort(table)[:, max(top, _MIN_PLACES) - 1, None] * margin
             rows = ((table <= bar) & usable).ravel().nonzero()[0]
-            corrected = times[rows] * np.exp(trust[rows] * trees.predict(x[rows], stage))
+            corrected = times[rows] * np.exp(
+                trust[rows] * trees.predict(x.take(rows, axis=0), stage)
+            )
             times = np.full(usable.size, np.inf)
             times[rows] = corrected
         return np.maximum(times, floor_us)

@@ -9,6 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 _CELLS_PER_PASS = 1 << 15  # Rows times trees. Larger passes fall out of the CPU's cache.
+# As arrays, because numpy converts a plain number anew in every call.
+_FEATURE_MASK, _CHILD_SHIFT = np.array(255), np.array(40)
+_MAX_NODES = 1 << 23
 
 
 class Tree(NamedTuple):
@@ -59,6 +62,8 @@ class Trees:
         number: np.ndarray,
     ) -> "Trees":
         """From nodes in breadth-first order, which fixes their children. Checks them too."""
+        if len(is_branch) > _MAX_NODES or len(names) > _FEATURE_MASK:
+            raise ValueError("the trees have too many nodes or features")
         roots, is_branch = roots.astype(np.intp), is_branch.astype(bool)
         nodes, sizes = np.arange(len(is_branch)), np.diff(roots, append=len(is_branch))
         before = np.cumsum(is_branch) - is_branch
@@ -102,8 +107,17 @@ class Trees:
         return depth
 
     @cached_property
-    def _threshold(self) -> np.ndarray:
-        return np.where(self.is_branch, self.number, np.float32(np.nan))  # Nothing reaches NaN.
+    def _words(self) -> np.ndarray:
+        """Each node in 64 bits: its left child, what its threshold lacks to 2^32, its feature.
+
+        Adding a row's key to the middle field carries into the child just if the row goes right.
+        """
+        lack = np.where(self.is_branch, (1 << _CHILD_SHIFT) - _keys(self.number), 0)
+        return self.left << _CHILD_SHIFT | lack | self.feature
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        return self.number.astype(np.float64)
 
     def predict(self, x: np.ndarray, trees: slice = slice(None)) -> np.ndarray:
         """The sum of some trees. `x` is float32, with a column for each name."""
@@ -118,17 +132,16 @@ class Trees:
 
     def _sum(self, x: np.ndarray, roots: np.ndarray) -> np.ndarray:
         # Rows run along the last axis, so that one tree's nodes are read while they are in cache.
-        values, feature, threshold, left = x.ravel(), self.feature, self._threshold, self.left
-        node = roots.repeat(len(x))
+        keys, words, node = _keys(x.ravel()), self._words, roots.repeat(len(x))
         starts = _row_starts(*x.shape, len(roots)) if len(x) > 1 else None
         for _ in range(self.depth):
-            place = feature.take(node)
+            node = words.take(node)
+            place = node & _FEATURE_MASK
             if starts is not None:
                 place += starts
-            goes_right = values.take(place) >= threshold.take(node)
-            node = left.take(node)
-            node += goes_right
-        return self.number.take(node).reshape(len(roots), len(x)).sum(axis=0, dtype=np.float64)
+            node += keys.take(place)
+            node >>= _CHILD_SHIFT
+        return np.add.reduce(self._values.take(node).reshape(len(roots), len(x)))
 
     def importance(self) -> dict[str, float]:
         """Each feature's share of the splits, where a split counts half as much as its parent."""
@@ -141,6 +154,15 @@ class Trees:
         return dict(zip(self.names, (weights / max(weights.sum(), 1)).tolist(), strict=True))
 
 
+def _keys(values: np.ndarray) -> np.ndarray:
+    """float32 values as 32-bit whole numbers in the same order, placed above a feature's 8 bits."""
+    keys = np.abs(values).view(np.int32).astype(np.int64)
+    np.negative(keys, out=keys, where=values < 0)
+    keys += 1 << 31
+    keys <<= 8
+    return keys
+
+
 @lru_cache(maxsize=128)
 def _row_starts(rows: int, width: int, trees: int) -> np.ndarray:
     return np.tile(np.arange(rows) * width, trees)
@@ -150,7 +172,11 @@ def matrix(
     features: dict[str, np.ndarray], names: Sequence[str], shape: tuple[int, ...]
 ) -> np.ndarray:
     """The named features, broadcast to `shape`, as the rows that `Trees.predict` takes."""
+    values = [features[name] for name in names]
+    if shape == (1,):
+        row = [value[0] if type(value) is np.ndarray else value for value in values]
+        return np.array([row], dtype=np.float32)
     x = np.empty((len(names), *shape), dtype=np.float32)
-    for i, name in enumerate(names):
-        x[i] = features[name]
+    for i, value in enumerate(values):
+        x[i] = value
     return x.reshape(len(names), math.prod(shape)).T.copy()

@@ -68,13 +68,13 @@ def requested_bytes(
     merging = 1 - c["merging_split_sector"] * (alignment < 32)
     merging = merging - c["merging_split_line"] * (alignment < 128)
     merging = merging * g.steps ** -c["merging_steps"] * g.rounds ** -c["merging_rounds"]
-    merging = merging * np.where(k.cluster_m * k.cluster_n > 1, c["merging_clustered"], 1)
+    merging = merging * np.where(k.cluster_size > 1, c["merging_clustered"], 1)
     nearby = np.clip(g.active * c["merging_spread"], 1, c["merging_sms"])
     depth = g.steps * k.tile_k
     loads = fills = 0.0
     for size, span, own, times, multicast, is_streamed in (
-        (p.m, k.tile_m * k.cluster_m, g.clusters_m, g.clusters_n, k.cluster_n > 1, ~g.along_m),
-        (p.n, k.tile_n * k.cluster_n, g.clusters_n, g.clusters_m, k.cluster_m > 1, g.along_m),
+        (p.m, k.span_m, g.clusters_m, g.clusters_n, k.cluster_n > 1, ~g.along_m),
+        (p.n, k.span_n, g.clusters_n, g.clusters_m, k.cluster_m > 1, g.along_m),
     ):
         readers = np.clip(np.where(is_streamed, nearby, c["merging_kept"] * nearby / own), 1, times)
         loads = loads + size * p.k * times * (1 - ~multicast * merging * (1 - 1 / readers))
@@ -113,7 +113,7 @@ def count(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> tuple[Counters, di
     far = c["far_kept"] * (kept * (1 - 1 / g.bands) + reads - inputs)
     far = far + c["far_streamed"] * streamed * (1 - 1 / g.sharers)
     stores = p.d_bytes * (c["stores"] + c["split_stores"] * (d_alignment < 32))
-    partial_sums = c["partial_sums"] * g.splits * g.active * k.tile_m * k.tile_n * 4
+    partial_sums = c["partial_sums"] * g.splits * g.active * k.area * 4
     launch = c["launch_l2_bytes"] + c["block_l2_bytes"] * g.active
     l2_bytes = launch + loads + fills + c["far_reads"] * reads + far + stores + partial_sums
     misses = (c["read_misses"] - c["split_line_hits"] * (alignment < 128)) * reads

@@ -82,6 +82,11 @@ class Kernels(NamedTuple):
     pingpong: Array
     stream_k: Array
     variant: Array  # Tells apart solutions that share all the above. It has no order.
+    # These follow from the above, and are kept so that no advice works them out again.
+    area: Array
+    cluster_size: Array
+    span_m: Array  # The rows and columns that a cluster covers.
+    span_n: Array
 
     @classmethod
     def of(cls, kernels: Sequence[Kernel]) -> "Kernels":
@@ -94,7 +99,9 @@ class Kernels(NamedTuple):
             )
             for k in kernels
         ]
-        return cls(*np.array(rows, dtype=np.float64).T.copy())
+        columns = np.array(rows, dtype=np.float64).T.copy()
+        m, n, _, down, across = columns[:5]
+        return cls._make([*columns, m * n, down * across, m * down, n * across])
 
 
 def take(table: Any, index: Any) -> Any:

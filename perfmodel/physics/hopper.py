@@ -80,14 +80,15 @@ class Grid(NamedTuple):
     active: Array  # Those that get work.
     rounds: Array  # Tiles' worth of work on the busiest block.
     splits: Array  # Whether stream-K shares tiles out.
+    shared: Array  # The tiles that it would share.
     peers: Array  # Blocks that then share one tile.
     skewed: Array  # Whether blocks then stand at unrelated places along k.
 
 
 def grid(p: Problems, k: Kernels, gpu: Gpu) -> Grid:
-    clusters_m = np.ceil(p.m / (k.tile_m * k.cluster_m))
-    clusters_n = np.ceil(p.n / (k.tile_n * k.cluster_n))
-    size = k.cluster_m * k.cluster_n
+    clusters_m = np.ceil(p.m / k.span_m)
+    clusters_n = np.ceil(p.n / k.span_n)
+    size = k.cluster_size
     tiles = clusters_m * clusters_n * size * p.batch
     steps = np.ceil(p.k / k.tile_k)
     # A cluster cannot span two GPCs, so clusters of 4 leave some SMs unused.
@@ -117,6 +118,7 @@ def grid(p: Problems, k: Kernels, gpu: Gpu) -> Grid:
         active=np.where(splits, units, np.minimum(tiles, slots)),
         rounds=np.where(splits, whole + shared / units, full + (tail > 0)),
         splits=splits,
+        shared=shared,
         peers=splits * np.maximum(np.ceil(units / shared), 2),
         skewed=splits & (units % shared > 0),
     )
@@ -129,19 +131,18 @@ def out_of_phase_bytes(
 
     CUTLASS keeps up to 8 groups of tiles in step, if they divide the blocks evenly.
     """
-    if not g.skewed.any():
+    if not np.count_nonzero(g.skewed):
         return 0.0
-    size = k.cluster_m * k.cluster_n
-    shared = g.tiles - np.maximum(np.floor(g.tiles / g.slots) - 1, 0) * g.slots
-    tiles, units = (shared / size).astype(np.int64), (g.active / size).astype(np.int64)
+    size = k.cluster_size
+    tiles, units = (g.shared / size).astype(np.int64), (g.active / size).astype(np.int64)
     in_step = np.gcd(tiles, units)
     groups = np.minimum(np.gcd(in_step, g.sharers.astype(np.int64)), 8)
-    streamed = streamed * shared / g.tiles
-    again = 0.0
+    streamed = streamed * g.shared / g.tiles
+    again, both, places = 0.0, streamed + kept, tiles / in_step
     for operand, readers in (streamed, g.sharers / groups), (kept, tiles / g.sharers):
-        phases = np.clip(readers, 1, tiles / in_step)
+        phases = np.minimum(np.maximum(readers, 1), places)
         # Between two reads of a line, this much other data goes through L2.
-        again = again + operand * (phases - 1) * miss_share((streamed + kept) / phases, gpu, usable)
+        again = again + operand * (phases - 1) * miss_share(both / phases, gpu, usable)
     return again * g.skewed
 
 
@@ -154,8 +155,8 @@ def zero_fill_us(
     # The path is shared between SMs, so a few of them fill faster than all together do.
     row_us = depth * (g.active / gpu.sm_count) ** -c["fill_crowding"]
     row_us = row_us * (c["fill_clocks"] * per_byte_us)
-    rows_m = (g.clusters_m * (k.cluster_m * k.tile_m) - p.m) * g.clusters_n
-    rows_n = (g.clusters_n * (k.cluster_n * k.tile_n) - p.n) * g.clusters_m
+    rows_m = (g.clusters_m * k.span_m - p.m) * g.clusters_n
+    rows_n = (g.clusters_n * k.span_n - p.n) * g.clusters_m
     real_rows = p.m * g.clusters_n + p.n * g.clusters_m
     return (
         rows_m * row_us * (1 + c["fill_thin"] / p.m),
@@ -170,7 +171,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     alignment = smaller(common["a_alignment"], common["b_alignment"])
     split_sector, split_line = 1.0 * (alignment < 32), 1.0 * (alignment < 128)
     split_output = common["d_alignment"] < 32
-    area, depth_bytes = k.tile_m * k.tile_n, k.tile_k * p.in_bytes
+    area, depth_bytes = k.area, k.tile_k * p.in_bytes
     filled = p.m * p.n * p.batch / (g.tiles * area)
 
     # One step along k: the matrix unit, shared memory, the TMA unit and load latency compete.
@@ -179,7 +180,8 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     written = (k.tile_m + k.tile_n) * depth_bytes
     read = (k.tile_m + area / 64) * depth_bytes  # Every 64 rows of A read all of B's slice.
     smem_us = (read + c["smem_write_cost"] * written) / (c["smem_bytes_per_clock"] * clock)
-    own_rows = np.minimum(p.m, k.tile_m) / k.cluster_n + np.minimum(p.n, k.tile_n) / k.cluster_m
+    real_m, real_n = np.minimum(p.m, k.tile_m), np.minimum(p.n, k.tile_n)
+    own_rows = real_m / k.cluster_n + real_n / k.cluster_m
     tma_cost = 1 + c["tma_split_sector"] * split_sector + c["tma_split_line"] * split_line
     tma_us = own_rows * depth_bytes * (tma_cost / (c["tma_bytes_per_clock"] * clock))
     wait_us = c["load_latency_us"] / k.stages
@@ -189,9 +191,9 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     streamed: Array = np.where(g.along_m, b_bytes, a_bytes)
     kept = a_bytes + b_bytes - streamed
     # Blocks stride through the tiles, so with no remainder the same ones get every edge tile.
-    remainder = g.slots / (k.cluster_m * k.cluster_n) % sharers
+    remainder = g.slots / k.cluster_size % sharers
     uneven = (remainder == 0) | (g.rounds <= 1)
-    largest = np.minimum(p.m, k.tile_m) * np.minimum(p.n, k.tile_n) / area
+    largest = real_m * real_n / area
     stored = np.where(uneven, largest, filled)
     store_us = area * (p.out_bytes / (c["store_bytes_per_clock"] * clock))
     store_us = store_us * (1 + c["store_split_sector"] * split_output * stored) + c["tile_us"]
@@ -202,7 +204,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
 
     loads = a_bytes * g.clusters_n + b_bytes * g.clusters_m
     # Without a cluster's multicast, neighbours' requests for the same lines partly merge anyway.
-    merged = streamed * (sharers - 1) * (k.cluster_m * k.cluster_n == 1)
+    merged = streamed * (sharers - 1) * (k.cluster_size == 1)
     merged = merged * (c["l2_coalesced"] * (1 - split_sector))
     l2_cost = 1 + c["l2_split_sector"] * split_sector + c["l2_split_line"] * split_line
     l2_us = (loads - merged) * (l2_cost / (c["l2_bytes_per_clock"] * clock * gpu.sm_count))
@@ -226,7 +228,8 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     write_cost = write_cost + c["write_seams"] * seams
     write_cost = write_cost + (1 + c["write_split_line"] * (common["d_alignment"] < 128))
     writes = (write_cost + c["strided_write"] * g.along_m) * (c["dram_write_cost"] * d_bytes)
-    dram_us = (reads + writes) / (c["dram_efficiency"] * gpu.dram_gbps * 1e3)
+    moved, least_moved = reads + writes, reads + d_bytes
+    dram_us = moved / (c["dram_efficiency"] * gpu.dram_gbps * 1e3)
 
     # Stream-K's peers add their fp32 partial sums one after another.
     reduce_us = g.peers * (c["peer_us"] + area * (4 / (c["reduce_bytes_per_clock"] * clock)))
@@ -256,16 +259,16 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
         **{"busy": busy, "filled": filled, "time_us": time_us},
         "peak_share": p.flop / p.peak_flop_per_us / time_us,
         "reread_share": rereads / reads,
-        "write_share": d_bytes / (reads + d_bytes),
+        "write_share": d_bytes / least_moved,
         "merged_share": merged / loads,
         "store_to_mainloop": store_us / mainloop_us,
         "stride_remainder": remainder,
         "skewed": g.skewed,
         "skew_share": skew / reads,
         "drift": drift,
-        "seam_share": seams * d_bytes / (reads + writes) * dram_us / time_us,
+        "seam_share": seams * d_bytes / moved * dram_us / time_us,
         "seams": seams,
-        "split_write_share": split_output * writes / (reads + writes) * dram_us / time_us,
+        "split_write_share": split_output * writes / moved * dram_us / time_us,
     }
     return Estimate(
         time_us=time_us,
@@ -273,7 +276,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
         executed_flop=all_steps * step_flop,
         smem_bytes=all_steps * (read + written),
         l2_bytes=loads + d_bytes,
-        dram_bytes=reads + d_bytes,
+        dram_bytes=least_moved,
         tiles=g.tiles,
         slots=g.slots,
         busy_share=busy,

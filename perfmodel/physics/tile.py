@@ -38,7 +38,7 @@ _SMEM_BYTES_PER_CLOCK = 128
 def blocks_per_sm(p: Problems, k: Kernels, gpu: Gpu) -> Array:
     """Limited by shared memory, by the 256 kB of registers and by 64 warps."""
     smem = k.stages * (k.tile_m + k.tile_n) * k.tile_k * p.in_bytes
-    registers = 4 * (k.tile_m * k.tile_n + 64 * 32 * k.warps)
+    registers = 4 * (k.area + 64 * 32 * k.warps)
     fit = np.minimum(np.minimum(gpu.smem_per_sm_kb * 1024 / smem, 2**18 / registers), 64 / k.warps)
     return np.maximum(np.floor(fit), 1)
 
@@ -54,7 +54,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     rounds = np.maximum(per_sm + c["whole_waves"] * (whole - per_sm), 1)
     waves = np.ceil(per_sm / resident)
 
-    area = k.tile_m * k.tile_n
+    area = k.area
     step_flop = 2 * area * k.tile_k
     step_bytes = (k.tile_m + k.tile_n) * k.tile_k * p.in_bytes
     sm_rate = p.peak_flop_per_us / gpu.sm_count
