@@ -59,7 +59,7 @@ def read_launches(path: Path) -> list[Launch]:
     for number, line in files.lines(path, files.MAX_TABLE_BYTES):
         if not line.startswith('"'):
             continue
-        cells = next(csv.reader([line[:100_000]]))
+        cells = next(csv.reader([line[:100_000].rstrip()]))
         if "Metric Name" in cells:
             header = cells
             continue
