@@ -7,7 +7,7 @@ import numpy as np
 from perfmodel import backends
 from perfmodel.core.errors import PerfmodelError, unknown
 from perfmodel.core.kernel import Kernel
-from perfmodel.core.problem import DTYPE_BYTES, Problem
+from perfmodel.core.problem import Problem
 from perfmodel.models import routing
 from perfmodel.models.fitted import Fitted
 from perfmodel.models.prediction import sustained_load
@@ -69,14 +69,7 @@ class Candidates:
             by_part.setdefault(id(route.part), []).append(route)
         self.routes = [route for group in by_part.values() for route in group]
         self._groups = [
-            _Group(
-                group[0],
-                len(group),
-                Kernels.of([route.kernel for route in group]),
-                np.array([route.alignment_bytes(DTYPE_BYTES[dtype][0]) for route in group]),
-                np.array([route.seen for route in group], dtype=float),
-            )
-            for group in by_part.values()
+            _Group(group[0], len(group), *routing.as_arrays(group)) for group in by_part.values()
         ]
 
     def _measured(self, backend: str | None) -> list[Route]:

@@ -11,15 +11,12 @@ _TILES = [(16, 64), (16, 128), (32, 64), (32, 128), (64, 32), (64, 64), (64, 128
 _TILES += [(128, 32), (128, 64), (128, 128), (128, 256), (256, 64), (256, 128)]
 
 
-def _buffers(kernel: Kernel, dtype: str, gpu: Gpu) -> int:
-    """Hopper's wgmma reads its operands in place. Other kernels keep one stage in registers."""
-    wgmma = gpu.arch == "sm_90" and kernel.tile_m >= 64 and kernel.warps >= 4
-    return max(kernel.stages - (not (wgmma and dtype in ("bf16", "fp16"))), 1)
-
-
 def shared_memory_bytes(kernel: Kernel, dtype: str, gpu: Gpu) -> int:
     """What Triton 3.6 allots to a pipelined matmul loop."""
-    return _buffers(kernel, dtype, gpu) * stage_bytes(kernel, dtype)
+    # Hopper's wgmma reads its operands in place. Other kernels keep one stage in registers.
+    wgmma = gpu.arch == "sm_90" and kernel.tile_m >= 64 and kernel.warps >= 4
+    in_place = wgmma and dtype in ("bf16", "fp16")
+    return max(kernel.stages - (not in_place), 1) * stage_bytes(kernel, dtype)
 
 
 class Triton(Backend):

@@ -10,7 +10,7 @@ import pandas as pd
 from perfmodel.core import schema
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.gpu import Gpu
-from perfmodel.core.problem import DTYPE_BYTES, Problem
+from perfmodel.core.problem import Problem
 from perfmodel.models import routing
 from perfmodel.models.counters import METRICS, with_rates
 from perfmodel.models.coverage import Coverage, find, is_aligned
@@ -66,9 +66,7 @@ def chunks(fitted: Fitted, frame: pd.DataFrame, reasons: dict[int, str] | None) 
         for numbered in by_part.values():
             routes, numbers = list(numbered.values()), list(numbered)
             part, coverage = routes[0].part, routes[0].coverage
-            kernels = Kernels.of([route.kernel for route in routes])
-            seen = np.array([route.seen for route in routes])
-            alignment = np.array([route.alignment_bytes(DTYPE_BYTES[dtype][0]) for route in routes])
+            kernels, alignment, seen = routing.as_arrays(routes)
             mine = group[np.isin(index[group], numbers)]
             for rows in np.split(mine, range(CHUNK_ROWS, len(mine), CHUNK_ROWS)):
                 which = np.searchsorted(numbers, index[rows])
@@ -101,10 +99,9 @@ def predict_routes(fitted: Fitted, problem: Problem, routes: list[Route]) -> lis
         sizes = (problem.m, problem.n, problem.k, problem.batch)
         m, n, k, batch = (np.full(len(rows), float(size)) for size in sizes)
         p = Problems.of(m, n, k, batch, problem.dtype, problem.layout, fitted.gpu)
-        alignment = np.array([route.alignment_bytes(p.in_bytes) for route in own])
+        kernels, alignment, seen = routing.as_arrays(own)
         for i in np.flatnonzero(~routing.answerable(p, alignment, own[0].coverage, fitted)):
             raise routing.refusal(own[i], problem, fitted)
-        kernels, seen = Kernels.of([r.kernel for r in own]), np.array([r.seen for r in own])
         pieces.append(Chunk(rows, part, own[0].coverage, p, kernels, seen))
     columns = _gather(pieces, len(routes), fitted.gpu)
     return [

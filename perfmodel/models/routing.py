@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from perfmodel import backends
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.kernel import Kernel
-from perfmodel.core.problem import Problem
+from perfmodel.core.problem import DTYPE_BYTES, Problem
 from perfmodel.models import coverage as coverages
 from perfmodel.models.coverage import FAST_ALIGNMENT_BYTES, Coverage
 from perfmodel.models.fitted import Fitted
 from perfmodel.models.part import Part
-from perfmodel.physics.gemms import Array, Problems, smaller
+from perfmodel.physics.gemms import Array, Kernels, Problems, smaller
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,11 +27,22 @@ class Route:
     def seen(self) -> bool:
         return self.kernel in self.coverage.positions
 
-    def alignment_bytes(self, in_bytes: float) -> float:
+    @property
+    def alignment_bytes(self) -> float:
         """What every row's bytes must be a multiple of, for the kernel to run and be known."""
-        needed = backends.get(self.kernel.backend).alignment(self.kernel, self.coverage.dtype)
+        dtype = self.coverage.dtype
+        needed = backends.get(self.kernel.backend).alignment(self.kernel, dtype)
         known = FAST_ALIGNMENT_BYTES if self.coverage.answers_only_aligned(self.kernel) else 1
-        return max(needed * in_bytes, known)
+        return max(needed * DTYPE_BYTES[dtype][0], known)
+
+
+def as_arrays(routes: list[Route]) -> tuple[Kernels, np.ndarray, np.ndarray]:
+    """The routes' kernels, their alignments in bytes, and whether each was measured."""
+    return (
+        Kernels.of([route.kernel for route in routes]),
+        np.array([route.alignment_bytes for route in routes]),
+        np.array([route.seen for route in routes]),
+    )
 
 
 def answerable(p: Problems, alignment_bytes: Array, coverage: Coverage, fitted: Fitted) -> Array:

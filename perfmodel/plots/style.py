@@ -27,9 +27,9 @@ def axes(ax: Axes | None = None) -> Axes:
     return ax
 
 
-def detached_axes(height: float = 5.5) -> Axes:
+def detached_axes() -> Axes:
     """Axes outside pyplot's global state, for commands and pages."""
-    return Figure(figsize=(9, height), layout="constrained").subplots()
+    return Figure(figsize=(9, 5.5), layout="constrained").subplots()
 
 
 def log_axes(ax: Axes, x_label: str, y_label: str) -> None:

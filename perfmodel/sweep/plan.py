@@ -20,6 +20,7 @@ from perfmodel.core.problem import Problem, parse_dtype, parse_layout, parse_siz
 from perfmodel.io.tables import read_table
 from perfmodel.sweep import shapes
 from perfmodel.sweep.job import MODES, Job
+from perfmodel.sweep.tuning import row_jobs
 
 FORMAT_VERSION = 1
 MAX_JOBS = 2_000_000
@@ -114,10 +115,9 @@ def shard(jobs: list[Job], index: int, count: int) -> list[Job]:
 
 
 def table_jobs(table: pd.DataFrame) -> list[Job]:
-    kernels, index = schema.kernels(table)
     by_problem: dict[Problem, list[Job]] = {}
-    for problem, i in zip(schema.problems(table), index, strict=True):
-        by_problem.setdefault(problem, []).append(Job(problem, kernels[i]))
+    for job in row_jobs(table, "runtime"):
+        by_problem.setdefault(job.problem, []).append(job)
     rng = Random(0)
     return [job for share in by_problem.values() for job in shapes.shuffled(rng, share)]
 
