@@ -111,7 +111,7 @@ class NvidiaCollector:
 
     def _measure(self, job: Job, library: str, label: str) -> Row:
         idle = {"idle_power_w": self._idle_power_w} if job.mode == "energy" else {}
-        workload = self.workload(job.problem)
+        workload = self.workload(job.problem, job.alpha, job.beta)
         launcher = import_module(f"collectors.{job.kernel.backend}").launcher(job, library)
         if job.mode == "counters":
             return profiled.launch_once(launcher, workload, label)
@@ -125,11 +125,12 @@ class NvidiaCollector:
             power.await_clock(self.sensor, clock_mhz)
         return row
 
-    def workload(self, problem: Problem) -> Workload:
-        if self._workload is None or self._workload.problem != problem:
-            self._workload = None
-            self._workload = Workload(problem, self._pool)
-        return self._workload
+    def workload(self, problem: Problem, alpha: float = 1, beta: float = 0) -> Workload:
+        last = self._workload
+        if last is None or (last.problem, last.alpha, last.beta) != (problem, alpha, beta):
+            self._workload = last = None  # Frees its memory first.
+            self._workload = last = Workload(problem, self._pool, alpha, beta)
+        return last
 
     def _time_library(self, problem: Problem) -> float:
         job = Job.from_row({**asdict(problem), "backend": "cublas"})

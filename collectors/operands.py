@@ -27,6 +27,7 @@ class Operands:
 
     a: torch.Tensor
     b: torch.Tensor
+    c: torch.Tensor  # D itself, unless beta makes the kernel read it.
     d: torch.Tensor
 
 
@@ -58,16 +59,18 @@ class Pool:
 class Workload:
     """One problem's sets of operands. No two sets share memory."""
 
-    def __init__(self, problem: Problem, pool: Pool) -> None:
+    def __init__(self, problem: Problem, pool: Pool, alpha: float = 1, beta: float = 0) -> None:
         if problem.dtype not in _TYPES:
             raise Failed("illegal", f"the collector has no {problem.dtype} operands")
         self.problem = p = problem
+        self.alpha, self.beta = alpha, beta
         in_type, out_type, reference_type, self._tolerance = _TYPES[p.dtype]
         self._a_size, self._b_size, self._d_size = (
             math.ceil(p.batch * size / _ALIGNMENT) * _ALIGNMENT
             for size in (p.m * p.k, p.k * p.n, p.m * p.n)
         )
         in_bytes, out_bytes = DTYPE_BYTES[p.dtype]
+        out_bytes *= 2 if beta else 1
         self.set_bytes = (self._a_size + self._b_size) * in_bytes + self._d_size * out_bytes
         # A problem too large for two sets is also too large to stay in any cache.
         self.max_sets = max(1, _POOL_BYTES // self.set_bytes)
@@ -77,7 +80,10 @@ class Workload:
         torch.backends.cuda.matmul.allow_tf32 = False
         self._checked = first
         self._reference = torch.bmm(first.a.to(reference_type), first.b.to(reference_type))
-        self._scale = max(self._reference.abs().max().item(), math.sqrt(p.k))
+        if (alpha, beta) != (1, 0):
+            self._reference *= alpha
+            self._reference += beta * first.c.to(reference_type) if beta else 0
+        self._scale = max(self._reference.abs().max().item(), abs(alpha) * math.sqrt(p.k))
         torch.backends.cuda.matmul.allow_tf32 = p.dtype == "tf32"
 
     def sets(self, count: int) -> list[Operands]:
@@ -87,10 +93,12 @@ class Workload:
             p, step = self.problem, self._a_size + self._b_size
             inputs = self._pool.take("in", self._in_type, count * step)
             outputs = self._pool.take("out", self._out_type, count * self._d_size)
+            addends = self._pool.take("c" if self.beta else "out", self._out_type, len(outputs))
             self._sets += [
                 Operands(
                     _matrix(inputs, i * step, p.batch, p.m, p.k, p.layout[0]),
                     _matrix(inputs, i * step + self._a_size, p.batch, p.k, p.n, p.layout[1]),
+                    _matrix(addends, i * self._d_size, p.batch, p.m, p.n, "t"),
                     _matrix(outputs, i * self._d_size, p.batch, p.m, p.n, "t"),
                 )
                 for i in range(len(self._sets), count)

@@ -131,9 +131,14 @@ class Model:
         able = emit.backends_for(form)
         present = [part.backend for part in self.fitted.parts if part.backend in able]
         backend = options.get("backend") or next(iter(present), able[0])
-        table = self.advise_table(frame, **{**options, "backend": backend, "top": 1})
+        top = MAX_SIZE if form == "profiler" else 1
+        table = self.advise_table(frame, **{**options, "backend": backend, "top": top})
         kernels, index = schema.kernels(table)
-        picks = list(zip(schema.problems(table), (kernels[i] for i in index), strict=True))
+        firsts: dict[Problem, Kernel] = {}
+        for problem, i in zip(schema.problems(table), index, strict=True):
+            if problem not in firsts or not emit.can_write(form, firsts[problem]):
+                firsts[problem] = kernels[i]
+        picks = list(firsts.items())
         versions = (p.library_version for p in self.fitted.parts if p.backend == backend)
         return emit.emit(form, picks, next(filter(None, versions), None))
 
@@ -144,12 +149,13 @@ class Model:
         sizes: Sequence[str] = ("M", "N", "K"),
         blocks: Sequence[str] = ("BLOCK_M", "BLOCK_N", "BLOCK_K"),
         split_k: str = "SPLIT_K",
+        group: str = "GROUP_M",
         dtype: str | None = None,
         top: int = 4,
     ) -> dict[str, Pruner]:
         """For `@triton.autotune(prune_configs_by=...)`, with the kernel's own argument names."""
         layout, top = parse_layout(layout), parse_size("top", top)
-        pruner = Pruner(self.fitted, layout, dtype, sizes, blocks, split_k, top)
+        pruner = Pruner(self.fitted, layout, dtype, sizes, blocks, split_k, group, top)
         return {"early_config_prune": pruner}
 
     def save(self, path: str | Path) -> None:

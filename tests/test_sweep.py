@@ -16,6 +16,7 @@ from perfmodel import PerfmodelError
 from perfmodel.core.kernel import Kernel
 from perfmodel.core.problem import Problem
 from perfmodel.io.journal import Journal, read_journal
+from perfmodel.sweep.build import symbol_suffix
 from perfmodel.sweep.job import Job
 from perfmodel.sweep.run import Options, run_sweep
 from perfmodel.sweep.worker import Worker
@@ -238,9 +239,9 @@ def test_two_builds_share_one_cache(nvcc, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         runs = list(pool.map(lambda _: subprocess.run(command, cwd=tmp_path), range(2)))
     assert [run.returncode for run in runs] == [0, 0]
-    libraries = list((tmp_path / "cache").iterdir())
+    libraries = list((tmp_path / "cache").glob("cutlass*"))
     assert len(libraries) == 4
-    assert all(path.read_text().endswith("cutlass_sm90.cu") for path in libraries)
+    assert all(f"name##_{symbol_suffix(str(path))}" in path.read_text() for path in libraries)
 
 
 def test_without_nvcc_only_a_copied_cache_serves(cli, nvcc, tmp_path, monkeypatch):

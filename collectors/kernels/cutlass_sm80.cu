@@ -3,11 +3,12 @@
 #include <cstdio>
 #include <type_traits>
 
+#include "call.h"
 #include "cutlass/cutlass.h"
 #include "cutlass/gemm/device/gemm_universal.h"
 #include "cutlass/version.h"
 
-namespace {
+namespace PM_NAME(kernel) {
 
 using Half = std::conditional_t<PM_FP16, cutlass::half_t, cutlass::bfloat16_t>;
 using Element = std::conditional_t<PM_FP32, float, Half>;
@@ -27,9 +28,7 @@ using Gemm = cutlass::gemm::device::GemmUniversal<
     cutlass::gemm::threadblock::GemmIdentityThreadblockSwizzle<8>, PM_STAGES, kAlignment,
     kAlignment>;
 
-}  // namespace
-
-extern "C" const char* describe() {
+extern "C" const char* PM_NAME(describe)() {
   static char text[512];
   using T = Gemm::ThreadblockShape;
   std::snprintf(text, sizeof text,
@@ -42,16 +41,18 @@ extern "C" const char* describe() {
   return text;
 }
 
-extern "C" const char* launch(const void* a, const void* b, void* d, int m, int n, int k, int batch,
-                              void* workspace, size_t, int, cudaStream_t stream) {
+extern "C" const char* PM_NAME(launch)(const Call* call) {
   using Mode = cutlass::gemm::GemmUniversalMode;
-  const int64_t rows = m, columns = n, depth = k;
-  Gemm::Arguments arguments(batch > 1 ? Mode::kBatched : Mode::kGemm, {m, n, k}, batch,
-                            {1.0f, 0.0f}, a, b, d, d,
-                            rows * depth, depth * columns, rows * columns, rows * columns,
-                            PM_A_ROW_MAJOR ? depth : rows, PM_B_ROW_MAJOR ? columns : depth,
-                            columns, columns);
+  const int64_t m = call->m, n = call->n, k = call->k;
+  Gemm::Arguments arguments(call->batch > 1 ? Mode::kBatched : Mode::kGemm,
+                            {call->m, call->n, call->k}, call->batch, {call->alpha, call->beta},
+                            call->a, call->b, call->c, call->d, m * k, k * n, m * n, m * n,
+                            PM_A_ROW_MAJOR ? k : m, PM_B_ROW_MAJOR ? n : k, n, n);
   cutlass::Status status = Gemm::can_implement(arguments);
-  if (status == cutlass::Status::kSuccess) status = Gemm()(arguments, workspace, stream);
+  if (status == cutlass::Status::kSuccess) {
+    status = Gemm()(arguments, call->workspace, call->stream);
+  }
   return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);
 }
+
+}  // namespace

@@ -1,8 +1,11 @@
 // One CUTLASS 3 GEMM for Hopper, D = A x B, behind a C interface.
-// The build passes the configuration as integer PM_* macros.
+// The build passes the configuration as integer PM_* macros, and may include this file many times.
+#define CUTLASS_ENABLE_GDC_FOR_SM90           // Takes effect only in a launch with pdl.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // One instruction for any tile width.
 #include <cstdio>
 #include <type_traits>
 
+#include "call.h"
 #include "cutlass/cutlass.h"
 #include "cutlass/epilogue/collective/collective_builder.hpp"
 #include "cutlass/gemm/collective/collective_builder.hpp"
@@ -10,14 +13,20 @@
 #include "cutlass/gemm/kernel/gemm_universal.hpp"
 #include "cutlass/util/packed_stride.hpp"
 #include "cutlass/version.h"
+#include "split_k.cuh"
 
-namespace {
+namespace PM_NAME(kernel) {
 
-using Element = std::conditional_t<PM_FP16, cutlass::half_t, cutlass::bfloat16_t>;
+using Output = std::conditional_t<PM_FP16, cutlass::half_t, cutlass::bfloat16_t>;
+using Input = std::conditional_t<PM_FP8, cutlass::float_e4m3_t, Output>;
+using Stored = std::conditional_t<PM_SPLIT_K, float, Output>;
 template <bool RowMajor>
 using Storage =
     std::conditional_t<RowMajor, cutlass::layout::RowMajor, cutlass::layout::ColumnMajor>;
-constexpr int kAlignment = 8;
+// A swapped kernel computes the transpose of D from the transposes of B and A.
+using LayoutA = Storage<PM_SWAP_AB ? !PM_B_ROW_MAJOR : PM_A_ROW_MAJOR>;
+using LayoutB = Storage<PM_SWAP_AB ? !PM_A_ROW_MAJOR : PM_B_ROW_MAJOR>;
+using LayoutD = Storage<!PM_SWAP_AB>;
 
 using Tile = cute::Shape<cute::Int<PM_TILE_M>, cute::Int<PM_TILE_N>, cute::Int<PM_TILE_K>>;
 using Cluster = cute::Shape<cute::Int<PM_CLUSTER_M>, cute::Int<PM_CLUSTER_N>, cute::_1>;
@@ -32,24 +41,23 @@ using Scheduler = std::conditional_t<PM_STREAM_K, cutlass::gemm::StreamKSchedule
 using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Tile, Cluster,
     cutlass::epilogue::collective::EpilogueTileAuto, float, float,
-    void, Storage<true>, kAlignment,
-    Element, Storage<true>, kAlignment, EpilogueSchedule>::CollectiveOp;
+    void, LayoutD, 16 / sizeof(Stored),
+    Stored, LayoutD, 16 / sizeof(Stored), EpilogueSchedule>::CollectiveOp;
 
-using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
+using WholeMainloop = cutlass::gemm::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp,
-    Element, Storage<PM_A_ROW_MAJOR>, kAlignment,
-    Element, Storage<PM_B_ROW_MAJOR>, kAlignment, float, Tile, Cluster,
+    Input, LayoutA, 16 / sizeof(Input),
+    Input, LayoutB, 16 / sizeof(Input), float, Tile, Cluster,
     cutlass::gemm::collective::StageCountAutoCarveout<sizeof(Epilogue::SharedStorage)>,
     MainloopSchedule>::CollectiveOp;
+using Mainloop = std::conditional_t<PM_SPLIT_K, split_k::Mainloop<WholeMainloop>, WholeMainloop>;
 
 using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop,
                                                     Epilogue, Scheduler>;
 using Gemm = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
 
-}  // namespace
-
 // What was compiled, as JSON, read from the kernel's own types.
-extern "C" const char* describe() {
+extern "C" const char* PM_NAME(describe)() {
   static char text[512];
   using T = Kernel::TileShape;
   using C = Kernel::ClusterShape;
@@ -63,28 +71,50 @@ extern "C" const char* describe() {
   return text;
 }
 
-// Queues one product. Returns null, or the reason why nothing was queued.
-extern "C" const char* launch(const void* a, const void* b, void* d, int m, int n, int k, int batch,
-                              void* workspace, size_t workspace_bytes, int sm_count,
-                              cudaStream_t stream) {
+// Queues one product. Returns null, or the reason why it failed.
+extern "C" const char* PM_NAME(launch)(const Call* call) {
+  const int m = PM_SWAP_AB ? call->n : call->m, n = PM_SWAP_AB ? call->m : call->n;
+  const int k = call->k, batch = call->batch, slices = PM_SPLIT_K ? call->split_k : 1;
   auto stride_a = cutlass::make_cute_packed_stride(Kernel::StrideA{}, {m, k, batch});
   auto stride_b = cutlass::make_cute_packed_stride(Kernel::StrideB{}, {n, k, batch});
-  auto stride_d = cutlass::make_cute_packed_stride(Kernel::StrideD{}, {m, n, batch});
-  cutlass::KernelHardwareInfo hardware;
-  hardware.sm_count = sm_count;
+  auto stride_d = cutlass::make_cute_packed_stride(Kernel::StrideD{}, {m, n, slices * batch});
+  WholeMainloop::Arguments operands{
+      static_cast<const Input*>(PM_SWAP_AB ? call->b : call->a), stride_a,
+      static_cast<const Input*>(PM_SWAP_AB ? call->a : call->b), stride_b};
+  auto* stored = static_cast<Stored*>(PM_SPLIT_K ? call->workspace : call->d);
   Gemm::Arguments arguments{
       cutlass::gemm::GemmUniversalMode::kGemm,
+#if PM_SPLIT_K
+      {m, n, Mainloop::slice_depth(k, slices), slices * batch},
+      {operands, k, slices},
+#else
       {m, n, k, batch},
-      {static_cast<const Element*>(a), stride_a, static_cast<const Element*>(b), stride_b},
-      {{1.0f, 0.0f}, nullptr, stride_d, static_cast<Element*>(d), stride_d},
-      hardware};
+      operands,
+#endif
+      {{1.0f, 0.0f}, nullptr, stride_d, stored, stride_d}};
+  arguments.hw_info.sm_count = call->sm_count;
+  using Raster = cutlass::gemm::kernel::detail::RasterOrderOptions;
+  const Raster rasters[] = {Raster::Heuristic, Raster::AlongM, Raster::AlongN};
+  arguments.scheduler.raster_order = rasters[call->raster];
+  arguments.scheduler.max_swizzle_size = call->swizzle;
 
   cutlass::Status status = Gemm::can_implement(arguments);
   if (status != cutlass::Status::kSuccess) return cutlassGetStatusString(status);
-  if (Gemm::get_workspace_size(arguments) > workspace_bytes) return "workspace too small";
+  const size_t needed = PM_SPLIT_K ? sizeof(float) * m * n * slices * batch
+                                   : Gemm::get_workspace_size(arguments);
+  if (needed > call->workspace_bytes) return "workspace too small";
   Gemm gemm;
   // Stream-K needs its barriers cleared before every launch, so that is part of its time.
-  status = gemm.initialize(arguments, workspace, stream);
-  if (status == cutlass::Status::kSuccess) status = gemm.run(stream);
-  return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);
+  status = gemm.initialize(arguments, call->workspace, call->stream);
+  if (status == cutlass::Status::kSuccess) status = gemm.run(call->stream, nullptr, call->pdl);
+  if (status != cutlass::Status::kSuccess) return cutlassGetStatusString(status);
+#if PM_SPLIT_K
+  if (cudaError_t error = split_k::add(stored, static_cast<Output*>(call->d), size_t(m) * n, batch,
+                                       slices, call->pdl, call->stream)) {
+    return cudaGetErrorString(error);
+  }
+#endif
+  return nullptr;
 }
+
+}  // namespace

@@ -2,11 +2,12 @@
 
 import re
 
+from perfmodel.advice import cpp
 from perfmodel.backends.cutlass import HOPPER_SCHEDULES
 from perfmodel.core.blas import ROCM_TYPES, BlasCall
 from perfmodel.core.errors import PerfmodelError, unknown
 from perfmodel.core.kernel import Kernel
-from perfmodel.core.problem import DTYPE_BYTES, Problem
+from perfmodel.core.problem import Problem
 
 Pick = tuple[Problem, Kernel]
 # For each form of output, the backends whose kernels it can express.
@@ -16,43 +17,8 @@ FORMS = {
     "triton": ("triton",),
     "override": ("hipblaslt", "rocblas"),
 }
-_ELEMENTS = {"bf16": "cutlass::bfloat16_t", "fp16": "cutlass::half_t"}
 _PROFILER_TYPES = {"bf16": "bf16", "fp16": "f16", "tf32": "tf32", "fp32": "f32", "fp64": "f64"}
 _PROFILER_TYPES |= {"fp8": "fe4m3", "int8": "s8"}
-_CPP = """\
-// {problem}: {kernel}
-// Compile with -std=c++17 --expt-relaxed-constexpr -gencode=arch=compute_90a,code=sm_90a,
-// and set hw_info.sm_count in the arguments.
-#include "cutlass/cutlass.h"
-#include "cutlass/epilogue/collective/collective_builder.hpp"
-#include "cutlass/gemm/collective/collective_builder.hpp"
-#include "cutlass/gemm/device/gemm_universal_adapter.h"
-#include "cutlass/gemm/kernel/gemm_universal.hpp"
-
-namespace gemm_{p.m}x{p.n}x{p.k}_b{p.batch}_{p.dtype}_{p.layout} {{
-using Element = {element};
-using TileShape = cute::Shape<cute::Int<{k.tile_m}>, cute::Int<{k.tile_n}>, cute::Int<{k.tile_k}>>;
-using ClusterShape = cute::Shape<cute::Int<{k.cluster_m}>, cute::Int<{k.cluster_n}>, cute::_1>;
-
-using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
-    cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, TileShape, ClusterShape,
-    cutlass::epilogue::collective::EpilogueTileAuto, float, float,
-    void, cutlass::layout::RowMajor, {alignment},
-    Element, cutlass::layout::RowMajor, {alignment},
-    cutlass::epilogue::TmaWarpSpecialized{epilogue}>::CollectiveOp;
-
-using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
-    cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp,
-    Element, cutlass::layout::{a}Major, {alignment},
-    Element, cutlass::layout::{b}Major, {alignment},
-    float, TileShape, ClusterShape, cutlass::gemm::collective::StageCount<{k.stages}>,
-    cutlass::gemm::KernelTmaWarpSpecialized{mainloop}>::CollectiveOp;
-
-using Kernel = cutlass::gemm::kernel::GemmUniversal<
-    cute::Shape<int, int, int, int>, Mainloop, Epilogue, cutlass::gemm::{scheduler}Scheduler>;
-using Gemm = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
-}}
-"""
 
 
 def backends_for(form: str) -> tuple[str, ...]:
@@ -61,31 +27,23 @@ def backends_for(form: str) -> tuple[str, ...]:
     return FORMS[form]
 
 
+def can_write(form: str, kernel: Kernel) -> bool:
+    """The profiler has no Hopper kernel that splits k as ours do."""
+    return not (form == "profiler" and kernel.split_k and kernel.schedule in HOPPER_SCHEDULES)
+
+
 def emit(form: str, picks: list[Pick], library_version: str | None = None) -> str:
     """Names from imported files are checked, so that none of them becomes code."""
     picks = list(dict(picks).items())
     for _, kernel in picks:
-        if kernel.backend not in backends_for(form):
+        if kernel.backend not in backends_for(form) or not can_write(form, kernel):
             raise PerfmodelError(f"{kernel} cannot be written as {form}")
     if form == "override":
         return _override_file(picks, library_version)
-    write = {"cutlass": _cpp, "profiler": _profiler_arguments, "triton": _triton_config}[form]
+    if form == "cutlass":
+        return cpp.source(picks)
+    write = {"profiler": _profiler_arguments, "triton": _triton_config}[form]
     return "".join(write(problem, kernel) for problem, kernel in picks)
-
-
-def _cpp(p: Problem, k: Kernel) -> str:
-    if k.schedule not in HOPPER_SCHEDULES or p.dtype not in _ELEMENTS or k.solution:
-        raise PerfmodelError(f"{k} is not a kernel that we build. Use --emit profiler")
-    pingpong = k.schedule == "pingpong"
-    a, b = ("Row" if storage == "t" else "Column" for storage in p.layout)
-    return _CPP.format(
-        **{"p": p, "k": k, "problem": p, "kernel": k, "a": a, "b": b},
-        element=_ELEMENTS[p.dtype],
-        alignment=16 // DTYPE_BYTES[p.dtype][0],
-        epilogue="" if pingpong else "Cooperative",
-        mainloop="Pingpong" if pingpong else "Cooperative",
-        scheduler="StreamK" if k.schedule == "stream_k" else "Persistent",
-    )
 
 
 def _profiler_arguments(p: Problem, k: Kernel) -> str:
@@ -104,10 +62,13 @@ def _profiler_arguments(p: Problem, k: Kernel) -> str:
     }
     if k.schedule in HOPPER_SCHEDULES:
         # A Hopper tile's two sides are not interchangeable, so ours keep their orientation.
-        a, b = ("row" if storage == "t" else "column" for storage in p.layout)
-        flags |= {"m": p.m, "n": p.n, "A": f"{element}:{a}", "B": f"{element}:{b}"}
+        m, n, a, b = cpp.own_operands(p, k)
+        flags |= {"m": m, "n": n, "A": f"{element}:{a.lower()}", "B": f"{element}:{b.lower()}"}
         flags |= {"cta_m": k.tile_m, "cta_n": k.tile_n}
         flags |= {"cluster_m": k.cluster_m, "cluster_n": k.cluster_n}
+        flags |= {"raster_order": f"along_{k.raster}"} if k.raster else {}
+        flags |= {"swizzle_size": k.swizzle} if k.swizzle else {}
+        flags |= {"use_pdl": "true"} if k.pdl else {}
     flags["kernels"] = f"'{name or patterns.get(k.schedule, '*gemm*')}'"
     flags["dist"] = "uniform,min:-1,max:1,scale:-1"  # The default, small integers, flatters.
     words = [f"--{key}={value}" for key, value in flags.items()] + [f"--{o}" for o in options]
@@ -117,6 +78,7 @@ def _profiler_arguments(p: Problem, k: Kernel) -> str:
 def _triton_config(p: Problem, k: Kernel) -> str:
     blocks = f'"BLOCK_M": {k.tile_m}, "BLOCK_N": {k.tile_n}, "BLOCK_K": {k.tile_k}'
     blocks += f', "SPLIT_K": {k.split_k}' if k.split_k else ""
+    blocks += f', "GROUP_M": {k.group_m}' if k.group_m else ""
     return f"triton.Config({{{blocks}}}, num_warps={k.warps}, num_stages={k.stages})  # {p}\n"
 
 

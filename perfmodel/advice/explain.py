@@ -16,7 +16,7 @@ from perfmodel.core.problem import MAX_SIZE, Problem
 from perfmodel.io.text import number, percent, to_html, to_text
 from perfmodel.models import prediction, routing
 from perfmodel.models.fitted import Fitted
-from perfmodel.physics.gemms import Estimate
+from perfmodel.physics.gemms import Estimate, Kernels
 
 BOUNDS = {
     "compute": "the matrix units",
@@ -150,10 +150,8 @@ def _nearby(
 ) -> list[dict[str, Any]]:
     """For each size, the best way up and the best way down, by the same kernel."""
     changes = {}
-    tiles = {
-        "m": kernel.tile_m * max(kernel.cluster_m, 1),
-        "n": kernel.tile_n * max(kernel.cluster_n, 1),
-    }
+    spans = Kernels.of([kernel])
+    tiles = {"m": int(spans.span_m[0]), "n": int(spans.span_n[0])}
     for name in ("m", "n", "k"):
         size, tile = getattr(problem, name), tiles.get(name, 0)
         for multiple in filter(None, (tile, 128, 64, 8)):

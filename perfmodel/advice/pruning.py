@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from perfmodel.advice.ranking import Candidates, Goal
 from perfmodel.backends.triton import shared_memory_bytes
 from perfmodel.core.errors import PerfmodelError, unknown
-from perfmodel.core.kernel import Kernel
+from perfmodel.core.kernel import DEFAULT_GROUP_M, Kernel
 from perfmodel.core.problem import Problem
 from perfmodel.models import routing
 from perfmodel.models.fitted import Fitted
@@ -26,6 +26,7 @@ class Pruner:
     sizes: Sequence[str]
     blocks: Sequence[str]
     split_k: str
+    group: str
     top: int
 
     def __post_init__(self) -> None:
@@ -62,12 +63,21 @@ class Pruner:
         split = values.get(self.split_k, 1)
         kernel = Kernel("triton", *tile)
         settings = {"stages": config.num_stages, "warps": config.num_warps}
+        settings["group_m"] = values.get(self.group) or 0
         return replace(kernel, **settings, split_k=split if split > 1 else 0)
 
     def _losers(self, problem: Problem, kernels: set[Kernel]) -> set[Kernel]:
         """The kernels that the model has measured, and ranks below its top."""
         routes = routing.measured_routes(self.fitted, problem.dtype, problem.layout)
-        judged = [route.kernel for route in routes if route.kernel in kernels]
+        measured = {route.kernel for route in routes}
+        # The group size matters least, so a kernel may be judged by its twin with the usual one.
+        twins = {
+            kernel: twin
+            for group in (0, DEFAULT_GROUP_M, None)
+            for kernel in kernels
+            if (twin := kernel if group is None else replace(kernel, group_m=group)) in measured
+        }
+        judged = sorted(set(twins.values()), key=astuple)
         if not judged:
             warnings.warn(
                 f"the model of {self.fitted.gpu.name} has measured none of these Triton "
@@ -78,7 +88,8 @@ class Pruner:
         pool = Candidates(self.fitted, problem.dtype, problem.layout, kernels=judged)
         costs = pool.problem_costs(problem, Goal(), len(judged))
         ranked = [i for i in costs.argsort(kind="stable") if costs[i] < float("inf")]
-        return {pool.routes[i].kernel for i in ranked[self.top :]}
+        losers = {pool.routes[i].kernel for i in ranked[self.top :]}
+        return {kernel for kernel, twin in twins.items() if twin in losers}
 
 
 def _dtype(arguments: dict[str, Any]) -> str:

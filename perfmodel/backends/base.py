@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.gpu import Gpu
-from perfmodel.core.kernel import KERNEL_COLUMNS, Kernel
+from perfmodel.core.kernel import KERNEL_COLUMNS, KERNEL_FLAG_COLUMNS, Kernel
 from perfmodel.core.problem import DTYPE_BYTES
 
 
@@ -59,9 +59,10 @@ class Backend:
 
 
 def allow_only(kernel: Kernel, *columns: str) -> None:
-    """Refuses a setting that the backend would otherwise ignore. 1 is always the default."""
+    """Refuses a setting that the backend would otherwise ignore. A count of 1 is the default."""
     for name in KERNEL_COLUMNS:
-        if name != "backend" and name not in columns and getattr(kernel, name) not in (0, 1, ""):
+        defaults = (0,) if name in KERNEL_FLAG_COLUMNS else (0, 1, "")
+        if name != "backend" and name not in columns and getattr(kernel, name) not in defaults:
             raise PerfmodelError(f"{kernel.backend} has no {name} setting")
 
 

@@ -1,5 +1,6 @@
 """CUTLASS. We build Hopper's warp-specialised kernels and Ampere's multistage ones."""
 
+import math
 from dataclasses import replace
 
 from perfmodel.backends.base import Backend, Recipe, allow_only, check_shared_memory, stage_bytes
@@ -33,6 +34,8 @@ _TILES = {
     "stream_k": [(128, 64, 128), (128, 128, 64)],
 }
 _TILE_COLUMNS = ("tile_m", "tile_n", "tile_k")
+_HOPPER_COLUMNS = (*_TILE_COLUMNS, "cluster_m", "cluster_n", "schedule", "stages", "split_k")
+_HOPPER_COLUMNS += ("swap_ab", "pdl", "raster", "swizzle")
 _CLUSTERS = [(1, 1), (2, 1), (1, 2), (1, 4)]
 _HOPPER_SMEM_BYTES = 227 * 1024
 _MAX_CLUSTER = 8
@@ -43,7 +46,8 @@ _MAX_ACCUMULATORS = 128 * 208
 def automatic_stages(kernel: Kernel, dtype: str) -> int:
     """The stages that fit beside the epilogue's two buffers, as CUTLASS's builder counts them."""
     rows = 64 if kernel.schedule == "pingpong" else 128
-    epilogue = 2 * rows * min(kernel.tile_n, 32) * DTYPE_BYTES[dtype][1] + 1024
+    stored = 4 if kernel.split_k else DTYPE_BYTES[dtype][1]
+    epilogue = 2 * rows * math.gcd(kernel.tile_n, 32) * stored + 1024
     return (_HOPPER_SMEM_BYTES - epilogue) // (stage_bytes(kernel, dtype) + 16)
 
 
@@ -74,6 +78,7 @@ class Cutlass(Backend):
             cluster_m=kernel.cluster_m or 1,
             cluster_n=kernel.cluster_n or 1,
             split_k=kernel.split_k if kernel.split_k > 1 else 0,
+            swizzle=kernel.swizzle if kernel.swizzle > 1 else 0,
         )
         if schedule in HOPPER_SCHEDULES and not kernel.stages:
             kernel = replace(kernel, stages=automatic_stages(kernel, dtype))
@@ -85,6 +90,8 @@ class Cutlass(Backend):
     def check(self, kernel: Kernel, dtype: str, gpu: Gpu) -> None:
         if kernel.schedule in HOPPER_SCHEDULES:
             _check_hopper(kernel, dtype, gpu)
+        elif kernel.swap_ab or kernel.pdl:
+            raise PerfmodelError(f"swap_ab and pdl are for {', '.join(HOPPER_SCHEDULES)} kernels")
         check_shared_memory(kernel, dtype, gpu, kernel.stages or 2)
 
     def alignment(self, kernel: Kernel, dtype: str) -> int:
@@ -111,24 +118,32 @@ class Cutlass(Backend):
             macros |= _multistage_macros(kernel, dtype, gpu)
         else:
             source, arch = "cutlass_sm90.cu", "90a"
-            macros |= _hopper_macros(kernel, dtype)
+            macros |= _hopper_macros(kernel, dtype, layout)
         numbers = tuple((f"PM_{name}", int(value)) for name, value in macros.items())
         return Recipe(source, arch, numbers, needs_cutlass=True)
 
 
-def _hopper_macros(kernel: Kernel, dtype: str) -> dict[str, int]:
-    if kernel.schedule not in HOPPER_SCHEDULES or dtype not in ("bf16", "fp16"):
+def _hopper_macros(kernel: Kernel, dtype: str, layout: str) -> dict[str, int]:
+    if kernel.schedule not in HOPPER_SCHEDULES or dtype not in ("bf16", "fp16", "fp8"):
         raise PerfmodelError(
-            f"the collector builds {', '.join(HOPPER_SCHEDULES)} kernels in bf16 and fp16"
+            f"the collector builds {', '.join(HOPPER_SCHEDULES)} kernels in bf16, fp16 and fp8"
         )
-    allow_only(kernel, *_TILE_COLUMNS, "cluster_m", "cluster_n", "schedule", "stages")
+    if dtype == "fp8" and layout != "tn":
+        raise PerfmodelError("Hopper multiplies fp8 only in layout tn")
+    if dtype == "fp8" and 128 % kernel.tile_k:
+        # It moves the matrix unit's short sums into fp32 after every 128 elements.
+        raise PerfmodelError("an fp8 kernel's tile_k must divide 128")
+    allow_only(kernel, *_HOPPER_COLUMNS)
     if kernel.stages != automatic_stages(kernel, dtype):
         raise PerfmodelError("the collector lets CUTLASS choose the stages: leave them empty")
     return {
-        "CLUSTER_M": kernel.cluster_m,
-        "CLUSTER_N": kernel.cluster_n,
+        "FP8": dtype == "fp8",
         "PINGPONG": kernel.schedule == "pingpong",
         "STREAM_K": kernel.schedule == "stream_k",
+        "SPLIT_K": kernel.split_k > 1,
+        "SWAP_AB": kernel.swap_ab,
+        "CLUSTER_M": kernel.cluster_m,
+        "CLUSTER_N": kernel.cluster_n,
     }
 
 
@@ -140,15 +155,15 @@ def _multistage_macros(kernel: Kernel, dtype: str, gpu: Gpu) -> dict[str, int]:
     allow_only(kernel, *_TILE_COLUMNS, "schedule", "stages", "warps")
     if kernel.stages < 3 or kernel.warps not in (2, 4, 8):
         raise PerfmodelError("a multistage kernel needs 3 or more stages, and 2, 4 or 8 warps")
-    # The longer side of the tile gets more of the warps.
-    fewer = 1 if kernel.warps == 2 else 2
+    down, across = warp_grid(kernel)
+    return {"FP32": dtype == "fp32", "STAGES": kernel.stages, "WARPS_M": down, "WARPS_N": across}
+
+
+def warp_grid(kernel: Kernel) -> tuple[int, int]:
+    """A multistage kernel's warps along m and n. The longer side of the tile gets more."""
+    fewer = 1 if kernel.warps <= 2 else 2
     down = kernel.warps // fewer if kernel.tile_m > kernel.tile_n else fewer
-    return {
-        "FP32": dtype == "fp32",
-        "STAGES": kernel.stages,
-        "WARPS_M": down,
-        "WARPS_N": kernel.warps // down,
-    }
+    return down, kernel.warps // down
 
 
 def _check_hopper(kernel: Kernel, dtype: str, gpu: Gpu) -> None:
@@ -167,7 +182,9 @@ def _check_hopper(kernel: Kernel, dtype: str, gpu: Gpu) -> None:
     size = kernel.cluster_m * kernel.cluster_n
     if size > _MAX_CLUSTER or size & (size - 1):
         raise PerfmodelError(f"a cluster must have 1, 2, 4 or {_MAX_CLUSTER} blocks")
-    if kernel.split_k:
-        raise PerfmodelError("these kernels do not split k; the stream_k schedule does so itself")
+    if kernel.split_k and kernel.schedule == "stream_k":
+        raise PerfmodelError("the stream_k schedule splits k by itself: leave split_k empty")
+    if kernel.swizzle not in (0, 2, 4, 8):
+        raise PerfmodelError("swizzle must be 1, 2, 4 or 8")
     if kernel.stages == 1:
         raise PerfmodelError("the pipeline needs room for at least 2 stages")

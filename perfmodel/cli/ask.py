@@ -24,6 +24,7 @@ def predict(
     cluster: options.Cluster = None,
     schedule: options.Schedule = None,
     solution: options.Solution = None,
+    settings: options.Settings = None,
     counters: Annotated[
         bool, Option("--counters", help="Add DRAM and L2 traffic, and the L2 hit rate.")
     ] = False,
@@ -34,7 +35,8 @@ def predict(
     from perfmodel.model import default_dtype
 
     rows = inputs.problem_rows(shapes, batch, dtype or default_dtype(backend), layout)
-    for name, value in inputs.kernel_settings(backend, tile, cluster, schedule, solution).items():
+    kernel = inputs.kernel_settings(backend, tile, cluster, schedule, solution, settings)
+    for name, value in kernel.items():
         rows[name] = rows[name].astype(object).fillna(value) if name in rows else value
     table = inputs.open_model(gpu, model).predict(rows, counters=counters)
     show(table, form, wording.readable)
@@ -99,6 +101,7 @@ def explain(
     cluster: options.Cluster = None,
     schedule: options.Schedule = None,
     solution: options.Solution = None,
+    settings: options.Settings = None,
     form: options.OutputFormat = Format.table,
 ) -> None:
     """Say why a kernel takes its time, and which nearby sizes are faster."""
@@ -109,7 +112,7 @@ def explain(
     problem = inputs.single_problem(shapes, batch, dtype or default_dtype(backend), layout)
     if problem is None:
         raise PerfmodelError("explain takes three sizes, M N K")
-    kernel = inputs.kernel_settings(backend, tile, cluster, schedule, solution)
+    kernel = inputs.kernel_settings(backend, tile, cluster, schedule, solution, settings)
     explanation = inputs.open_model(gpu, model).explain(**asdict(problem), **kernel)
     if form == Format.table:
         print(printable(repr(explanation)))

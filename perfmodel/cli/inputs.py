@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from perfmodel.core.errors import PerfmodelError
+from perfmodel.core.errors import PerfmodelError, unknown
+from perfmodel.core.kernel import KERNEL_COLUMNS
 from perfmodel.core.problem import Problem
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ def kernel_settings(
     cluster: str | None,
     schedule: str | None,
     solution: str | None,
+    others: list[str] | None,
 ) -> dict[str, Any]:
     """The kernel columns that the options state."""
     settings: dict[str, Any] = {"backend": backend, "schedule": schedule, "solution": solution}
@@ -77,6 +79,13 @@ def kernel_settings(
                 raise PerfmodelError(f"--{name} takes sizes such as {example}, not {text!r}")
             sizes = map(int, text.lower().split("x"))
             settings |= {f"{name}_{axis}": size for axis, size in zip(axes, sizes, strict=False)}
+    for text in others or ():
+        name, _, value = (word.strip() for word in text.partition("="))
+        if (name := name.lower().replace("-", "_")) not in KERNEL_COLUMNS:
+            raise unknown("kernel column", name, KERNEL_COLUMNS)
+        if not value:
+            raise PerfmodelError(f"--set takes a column and its value, such as {name}=1")
+        settings[name] = value
     return {name: value for name, value in settings.items() if value is not None}
 
 

@@ -41,6 +41,10 @@ Tile = Annotated[str | None, Option(help="A tile, such as 128x256x64.")]
 Cluster = Annotated[str | None, Option(help="A cluster, such as 2x1.")]
 Schedule = Annotated[str | None, Option(help="pingpong, cooperative, stream_k or multistage.")]
 Solution = Annotated[str | None, Option(help="A solution's index or name.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="COLUMN=VALUE", help="Another kernel column, such as split_k=4."),
+]
 LearnerName = Annotated[Learner, Option("--learner", help="XGBoost, or a random forest.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 Device = Annotated[str, Option("--device", help="GPU indices such as 0,2, or all.")]

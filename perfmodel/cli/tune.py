@@ -39,7 +39,7 @@ def tune(
 ) -> None:
     """Measure the top advised kernels on this machine's GPU, and rank them by the result."""
     from perfmodel.advice.ranking import Goal
-    from perfmodel.core.schema import PROBLEM_COLUMNS
+    from perfmodel.core.schema import PROBLEM_COLUMNS, SCALAR_COLUMNS
     from perfmodel.model import default_dtype
     from perfmodel.progress import show_progress
     from perfmodel.sweep import tuning
@@ -58,7 +58,8 @@ def tune(
         table = chosen.advise_table(
             rows, top=top, objective=goal.objective, backend=backend, candidates=candidates
         )
-        jobs = tuning.row_jobs(table, "energy" if goal.needs_power else "runtime")
+        plain = table.drop(columns=list(SCALAR_COLUMNS), errors="ignore")
+        jobs = tuning.row_jobs(plain, "energy" if goal.needs_power else "runtime")
         with show_progress() as progress:
             settings = Options(cache_dir=cache or default_cache())
             summary = run_sweep(jobs, output, workers, settings, progress)

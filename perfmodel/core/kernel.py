@@ -3,6 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+DEFAULT_GROUP_M = 8
+
 
 @dataclass(frozen=True, slots=True)
 class Kernel:
@@ -19,6 +21,11 @@ class Kernel:
     warps: int = 0
     split_k: int = 0
     solution: str = ""
+    swap_ab: int = 0  # 1: it computes D's transpose, so its tile_m runs along n.
+    pdl: int = 0  # 1: programmatic dependent launch.
+    raster: str = ""  # "m" or "n": the way that consecutive blocks walk, in the kernel's own terms.
+    swizzle: int = 0
+    group_m: int = 0  # Triton's blocks work down this many rows of tiles at a time.
 
     def to_row(self) -> dict[str, Any]:
         return {name: getattr(self, name) or None for name in KERNEL_COLUMNS}
@@ -38,13 +45,19 @@ class Kernel:
             words.append(f"cluster {self.cluster_m}x{self.cluster_n}")
         if self.warps:
             words.append(f"{self.warps} warps, {self.stages or 'default'} stages")
-        if self.split_k > 1:
-            words.append(f"split-k {self.split_k}")
-        if self.solution:
-            words.append(f"solution {self.solution}")
+        words += [
+            f"group {self.group_m}" if self.group_m else "",
+            "swapped" if self.swap_ab else "",
+            f"split-k {self.split_k}" if self.split_k > 1 else "",
+            f"raster {self.raster}" if self.raster else "",
+            f"swizzle {self.swizzle}" if self.swizzle > 1 else "",
+            "pdl" if self.pdl else "",
+            f"solution {self.solution}" if self.solution else "",
+        ]
         return " ".join(filter(None, words))
 
 
 KERNEL_COLUMNS = tuple(field.name for field in fields(Kernel))
-KERNEL_TEXT_COLUMNS = ("backend", "schedule", "solution")
+KERNEL_TEXT_COLUMNS = ("backend", "schedule", "solution", "raster")
+KERNEL_FLAG_COLUMNS = ("swap_ab", "pdl")
 KERNEL_NUMBER_COLUMNS = tuple(c for c in KERNEL_COLUMNS if c not in KERNEL_TEXT_COLUMNS)

@@ -10,11 +10,18 @@ import pandas as pd
 
 from perfmodel.core.errors import PerfmodelError, unknown
 from perfmodel.core.gpu import gpu_name
-from perfmodel.core.kernel import KERNEL_COLUMNS, KERNEL_NUMBER_COLUMNS, KERNEL_TEXT_COLUMNS, Kernel
+from perfmodel.core.kernel import (
+    KERNEL_COLUMNS,
+    KERNEL_FLAG_COLUMNS,
+    KERNEL_NUMBER_COLUMNS,
+    KERNEL_TEXT_COLUMNS,
+    Kernel,
+)
 from perfmodel.core.problem import MAX_SIZE, Problem, parse_dtype, parse_layout
 
 SIZE_COLUMNS = ("m", "n", "k", "batch")
 PROBLEM_COLUMNS = (*SIZE_COLUMNS, "dtype", "layout")
+SCALAR_COLUMNS = ("alpha", "beta")  # D = alpha x A x B + beta x C. Empty means 1 and 0.
 MEASURED_COLUMNS = ("runtime_us", "sustained_us", "power_w", "energy_j")
 COUNTER_COLUMNS = ("dram_bytes", "l2_bytes", "l2_hit_rate")
 BACKENDS = ("cutlass", "triton", "tiled", "cublas", "rocblas", "hipblaslt")
@@ -54,6 +61,9 @@ def normalize(
         )
         for name, parse, default in ("dtype", parse_dtype, dtype), ("layout", parse_layout, layout):
             out[name] = _words(out, name, parse, parse(default)) if name in out else parse(default)
+    for name in KERNEL_FLAG_COLUMNS:
+        if name in out:
+            out[name] = _words(out, name, _parse_flag, None)
     for name in KERNEL_NUMBER_COLUMNS:
         if name in out:
             out[name] = whole_numbers(out, name).astype("Int64")
@@ -76,6 +86,17 @@ def succeeded(frame: pd.DataFrame) -> np.ndarray:
 def problems(frame: pd.DataFrame) -> Iterator[Problem]:
     """Each row's problem, from a normalized table."""
     return map(Problem, *(frame[name].tolist() for name in PROBLEM_COLUMNS))
+
+
+def scalars(frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's alpha and beta."""
+    alpha, beta = (
+        numbers(frame, name).fillna(default).to_numpy()
+        if name in frame
+        else np.full(len(frame), default)
+        for name, default in zip(SCALAR_COLUMNS, (1.0, 0.0), strict=True)
+    )
+    return alpha, beta
 
 
 def problem_table(problem: Problem, kernel: Kernel | None = None) -> pd.DataFrame:
@@ -116,7 +137,24 @@ def _parse_solution(value: object) -> str:
     return str(int(value)) if isinstance(value, float) and value % 1 == 0 else str(value).strip()
 
 
-_TEXT_PARSERS: dict[str, Callable[[Any], str]] = {
+def _parse_flag(value: object) -> int | None:
+    """Off is every kernel's default, so it is stored as empty."""
+    word = str(value).strip().lower().removesuffix(".0")
+    if word not in ("1", "true", "yes", "0", "false", "no"):
+        raise PerfmodelError(f"must be 1 or 0 (true or false), not {value!r:.80}")
+    return 1 if word in ("1", "true", "yes") else None
+
+
+def _parse_raster(value: object) -> str | None:
+    """Also takes CUTLASS's spellings, such as `AlongM` and `heuristic`."""
+    word = plain_name(value).removeprefix("along").strip("_")
+    if word not in ("m", "n", "heuristic"):
+        raise unknown("raster order", value, ("m", "n", "heuristic"))
+    return None if word == "heuristic" else word
+
+
+_TEXT_PARSERS: dict[str, Callable[[Any], str | None]] = {
+    "raster": _parse_raster,
     "backend": _parse_backend,
     "schedule": lambda value: str(value).strip().lower().replace("-", "_"),
     "solution": _parse_solution,
@@ -125,6 +163,7 @@ _TEXT_PARSERS: dict[str, Callable[[Any], str]] = {
 }
 _OUR_COLUMNS = {
     *PROBLEM_COLUMNS,
+    *SCALAR_COLUMNS,
     *KERNEL_NUMBER_COLUMNS,
     *KERNEL_TEXT_COLUMNS,
     *MEASURED_COLUMNS,
@@ -192,7 +231,7 @@ def whole_numbers(frame: pd.DataFrame, name: str, required: bool = False) -> pd.
 
 
 def _words(
-    frame: pd.DataFrame, name: str, parse: Callable[[Any], str], default: str | None
+    frame: pd.DataFrame, name: str, parse: Callable[[Any], object], default: str | None
 ) -> pd.Series:
     """Parses each distinct value once."""
     codes, values = pd.factorize(frame[name])

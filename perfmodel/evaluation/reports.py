@@ -73,7 +73,8 @@ def score_model(fitted: Fitted, dataset: Dataset) -> pd.DataFrame:
     notes = []
     for samples in dataset.parts:
         kernels = kernel_table(samples.kernels).iloc[samples.column("kernel")]
-        frame = samples.frame[list(schema.PROBLEM_COLUMNS)].join(kernels.reset_index(drop=True))
+        frame = samples.frame[[*schema.PROBLEM_COLUMNS, *schema.SCALAR_COLUMNS]]
+        frame = frame.join(kernels.reset_index(drop=True))
         reasons: dict[int, str] = {}
         predicted = prediction.predict(fitted, frame, reasons)[list(_PREDICTED)]
         if reasons:

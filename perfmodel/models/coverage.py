@@ -73,7 +73,7 @@ class Coverage:
     def matching(self, kernel: Kernel) -> list[Kernel]:
         """The measured kernels that agree with every setting that `kernel` states."""
         stated = {name: value for name, value in kernel.to_row().items() if value is not None}
-        ones = ("split_k", "cluster_m", "cluster_n")
+        ones = ("split_k", "cluster_m", "cluster_n", "swizzle")
         return [
             known
             for known in self.kernels

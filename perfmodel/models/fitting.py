@@ -32,7 +32,7 @@ def fit_constants(
     from scipy.optimize import least_squares
 
     guess, low, high = np.log(np.array(list(specs.values()))).T
-    start = guess if prior is None else np.log([prior[name] for name in specs])
+    start = guess if prior is None else np.log([prior[n] or s.guess for n, s in specs.items()])
     start = np.clip(start, low + 1e-6, high - 1e-6)
 
     def named(x: np.ndarray) -> dict[str, float]:

@@ -53,6 +53,7 @@ def chunks(fitted: Fitted, frame: pd.DataFrame, reasons: dict[int, str] | None) 
     """Splits a normalized table. A row with no answer is an error, or an entry in `reasons`."""
     written, index = schema.kernels(frame)
     sizes = frame[list(schema.SIZE_COLUMNS)].to_numpy(np.float64).T
+    reads_c = 1.0 * (schema.scalars(frame)[1] != 0)
 
     for (dtype, layout), group in frame.groupby(["dtype", "layout"], sort=False).indices.items():
         by_part: dict[int, dict[int, Route]] = {}
@@ -72,6 +73,7 @@ def chunks(fitted: Fitted, frame: pd.DataFrame, reasons: dict[int, str] | None) 
                 which = np.searchsorted(numbers, index[rows])
                 m, n, k, batch = sizes[:, rows]
                 p = Problems.of(m, n, k, batch, dtype, layout, fitted.gpu)
+                p = p._replace(reads_c=reads_c[rows])
                 good = routing.answerable(p, alignment[which], coverage, fitted)
                 for row, i in zip(rows[~good], which[~good], strict=True):
                     (problem,) = schema.problems(frame.iloc[[row]])

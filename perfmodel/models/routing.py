@@ -6,7 +6,7 @@ import numpy as np
 
 from perfmodel import backends
 from perfmodel.core.errors import PerfmodelError
-from perfmodel.core.kernel import Kernel
+from perfmodel.core.kernel import DEFAULT_GROUP_M, Kernel
 from perfmodel.core.problem import DTYPE_BYTES, Problem
 from perfmodel.models import coverage as coverages
 from perfmodel.models.coverage import FAST_ALIGNMENT_BYTES, Coverage
@@ -116,6 +116,8 @@ def find_route(fitted: Fitted, kernel: Kernel, dtype: str, layout: str) -> Route
         matches = [Route(k, p, c) for p, c in imported for k in c.matching(kernel)]
         if len(matches) > 1:
             matches = [r for r in matches if kernel.split_k or not r.kernel.split_k] or matches
+            usual = (0, kernel.group_m or DEFAULT_GROUP_M)
+            matches = [r for r in matches if r.kernel.group_m in usual] or matches
         if len(matches) == 1:
             return matches[0]
         if len(matches) > 1 and all(route.kernel.solution for route in matches):

@@ -20,6 +20,7 @@ _OPTIONAL = (
     "power_w",
     "energy_j",
     *schema.COUNTER_COLUMNS,
+    *schema.SCALAR_COLUMNS,
     "credit",
     "library_version",
 )
@@ -71,7 +72,8 @@ class Samples:
 
     @property
     def problem_ids(self) -> np.ndarray:
-        return self.frame.groupby(list(schema.PROBLEM_COLUMNS), sort=False).ngroup().to_numpy()
+        keys = [*(self.frame[name] for name in schema.PROBLEM_COLUMNS), self.p.reads_c]
+        return self.frame.groupby(keys, sort=False).ngroup().to_numpy()
 
     @property
     def shape_count(self) -> int:
@@ -184,5 +186,6 @@ def _samples(
             columns, Problems.of(m, n, k, batch, dtype, layout, gpu), strict=True
         ):
             column[rows] = values
+    p = Problems(*columns)._replace(reads_c=1.0 * (schema.scalars(frame)[1] != 0))
     k_arrays = take(Kernels.of(kernels), frame["kernel"].to_numpy())
-    return Samples(key, gpu, frame, kernels, Problems(*columns), k_arrays)
+    return Samples(key, gpu, frame, kernels, p, k_arrays)

@@ -25,7 +25,7 @@ from perfmodel.physics.gemms import Kernels, Problems
 
 FORMAT = "perfmodel-model"
 # The version covers the physics too: constants and trees hold only for the equations they fit.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 1 << 30
 
 
@@ -58,11 +58,13 @@ def load(path: Path) -> Fitted:
             header = json.loads(archive.read("model.json"))
             if header["format"] != FORMAT:
                 raise ValueError("another format")
-            if header["version"] != FORMAT_VERSION:
+            if header["version"] not in (1, FORMAT_VERSION):
                 raise PerfmodelError(
-                    f"{path}: model format {header['version']}, but this perfmodel reads format "
-                    f"{FORMAT_VERSION}. Upgrade perfmodel"
+                    f"{path}: model format {header['version']}, but this perfmodel reads formats "
+                    f"1 to {FORMAT_VERSION}. Upgrade perfmodel"
                 )
+            if header["version"] == 1:
+                _add_absent_terms(header["model"])
             Gpu.from_dict(header["model"]["gpu"], str(path))
             fitted = _decode(Fitted, header["model"], archive)
         for part in fitted.parts:
@@ -75,6 +77,12 @@ def load(path: Path) -> Fitted:
     ) as error:
         raise PerfmodelError(f"{path}: damaged, or not a perfmodel model ({error})") from error
     return fitted
+
+
+def _add_absent_terms(model: dict[str, Any]) -> None:
+    """Format 1 has fewer terms. It gets the others at values that leave its predictions alone."""
+    for part in model["parts"]:
+        part["constants"] = FAMILIES[part["family"]].absent | part["constants"]
 
 
 def check_target(path: Path) -> None:
@@ -124,8 +132,12 @@ def _check(part: Part, gpu: Gpu) -> None:
     constants = [(part.constants, FAMILIES[part.family].constants)]
     constants += [(part.power.constants, power.CONSTANTS)] if part.power else []
     constants += [(part.counters.constants, counters.CONSTANTS)] if part.counters else []
+    off = FAMILIES[part.family].absent
     for values, specs in constants:
-        if not all(s.low * 0.99 <= values[name] <= s.high * 1.01 for name, s in specs.items()):
+        fitted = {
+            name: spec for name, spec in specs.items() if values[name] != 0 or name not in off
+        }
+        if not all(s.low * 0.99 <= values[name] <= s.high * 1.01 for name, s in fitted.items()):
             raise ValueError("a constant is outside its bounds")
     for coverage in part.coverage:
         if len(coverage.aligned_only) != len(coverage.kernels):

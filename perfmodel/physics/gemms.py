@@ -3,13 +3,13 @@
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from perfmodel.core.gpu import Gpu
-from perfmodel.core.kernel import Kernel
+from perfmodel.core.kernel import DEFAULT_GROUP_M, Kernel
 from perfmodel.core.problem import DTYPE_BYTES
 
 Array = Any  # A float, or a float array.
@@ -27,6 +27,7 @@ class Problems(NamedTuple):
     is_fp16: Array
     a_row_major: Array
     b_row_major: Array
+    reads_c: Array = 0.0  # Whether beta is other than 0.
 
     @classmethod
     def of(
@@ -71,6 +72,8 @@ def _alignment(row_bytes: Array) -> Array:
 
 
 class Kernels(NamedTuple):
+    """Tiles and clusters lie as they do on D: those of a swapped kernel are turned back."""
+
     tile_m: Array
     tile_n: Array
     tile_k: Array
@@ -81,8 +84,18 @@ class Kernels(NamedTuple):
     split_k: Array
     pingpong: Array
     stream_k: Array
+    swap_ab: Array
+    pdl: Array
+    swizzle: Array
+    group_m: Array
+    # Blocks walk down m if the tiles along n outnumber those along m by more than this.
+    raster_lead: Array
     variant: Array  # Tells apart solutions that share all the above. It has no order.
     # These follow from the above, and are kept so that no advice works them out again.
+    own_m: Array  # The side of the tile that the kernel itself calls m.
+    store_width: Array  # Of the pieces in which a Hopper kernel stores the other side.
+    extra_pieces: Array  # How many more those are than pieces of the full width, 32.
+    is_split: Array
     area: Array
     cluster_size: Array
     span_m: Array  # The rows and columns that a cluster covers.
@@ -90,18 +103,28 @@ class Kernels(NamedTuple):
 
     @classmethod
     def of(cls, kernels: Sequence[Kernel]) -> "Kernels":
-        rows = [
-            (
-                *(k.tile_m, k.tile_n, k.tile_k or 16, k.cluster_m or 1, k.cluster_n or 1),
-                *(k.stages or 2, k.warps or 4, k.split_k or 1),
-                *(k.schedule == "pingpong", k.schedule == "stream_k"),
-                zlib.crc32(k.solution.encode()) % 2**20,
-            )
-            for k in kernels
-        ]
-        columns = np.array(rows, dtype=np.float64).T.copy()
-        m, n, _, down, across = columns[:5]
-        return cls._make([*columns, m * n, down * across, m * down, n * across])
+        return cls._make(np.array([_numbers(k) for k in kernels], dtype=np.float64).T.copy())
+
+
+def _numbers(k: Kernel) -> Kernels:
+    turn = -1 if k.swap_ab else 1
+    m, n = (k.tile_m, k.tile_n)[::turn]
+    down, across = (k.cluster_m or 1, k.cluster_n or 1)[::turn]
+    return Kernels(
+        *(m, n, k.tile_k or 16, down, across, k.stages or 2, k.warps or 4, k.split_k or 1),
+        *(k.schedule == "pingpong", k.schedule == "stream_k", k.swap_ab, k.pdl),
+        *(k.swizzle or 1, k.group_m or DEFAULT_GROUP_M),
+        raster_lead=turn * {"m": -math.inf, "n": math.inf, "": 0.5}[k.raster],
+        variant=zlib.crc32(k.solution.encode()) % 2**20,
+        own_m=k.tile_m,
+        store_width=math.gcd(k.tile_n, 32),
+        extra_pieces=k.tile_n / math.gcd(k.tile_n, 32) - math.ceil(k.tile_n / 32),
+        is_split=k.split_k > 1,
+        area=m * n,
+        cluster_size=down * across,
+        span_m=m * down,
+        span_n=n * across,
+    )
 
 
 def take(table: Any, index: Any) -> Any:
@@ -139,6 +162,8 @@ class Family:
 
     constants: dict[str, Constant]
     estimate: Callable[[Problems, Kernels, Gpu, Constants], Estimate]
+    # For the constants that a model of format 1 lacks. 0 switches a term off.
+    absent: dict[str, float] = field(default_factory=dict)
 
     @property
     def guesses(self) -> dict[str, float]:

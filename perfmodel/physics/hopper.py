@@ -60,9 +60,20 @@ CONSTANTS = {
     "sm_overlap": Constant(7.0, 1, 16),
     "overlap": Constant(3.0, 1, 16),
 }
+# For kernels beyond the plain ones.
+_OPTIONS = {
+    "pdl_saving": Constant(0.25, 0.001, 0.9),  # Of the launch.
+    "split_us": Constant(1.2, 0.05, 20),  # For the kernel that adds up the slices of a split k.
+    "slice_bytes_per_clock": Constant(12, 1, 256),  # For each SM, in that kernel.
+    "split_spill": Constant(1.0, 0.05, 4),
+    "swapped_store": Constant(1.0, 0.3, 3),
+    "store_piece_us": Constant(0.02, 0.0005, 1),
+}
+CONSTANTS |= _OPTIONS
 _MIN_STREAM_K_STEPS = 8
 _SMS_PER_GPC = 18
 _KERNEL_FEATURES = ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "pingpong", "stream_k")
+_KERNEL_FEATURES += ("split_k", "swap_ab", "pdl", "swizzle", "store_width", "stages")
 
 
 class Grid(NamedTuple):
@@ -89,8 +100,8 @@ def grid(p: Problems, k: Kernels, gpu: Gpu) -> Grid:
     clusters_m = np.ceil(p.m / k.span_m)
     clusters_n = np.ceil(p.n / k.span_n)
     size = k.cluster_size
-    tiles = clusters_m * clusters_n * size * p.batch
-    steps = np.ceil(p.k / k.tile_k)
+    tiles = clusters_m * clusters_n * size * (k.split_k * p.batch)
+    steps = np.ceil(p.k / (k.tile_k * k.split_k))
     # A cluster cannot span two GPCs, so clusters of 4 leave some SMs unused.
     gpcs, rest = divmod(gpu.sm_count, _SMS_PER_GPC)
     slots = (gpcs * np.floor(_SMS_PER_GPC / size) + np.floor(rest / size)) * size
@@ -102,7 +113,7 @@ def grid(p: Problems, k: Kernels, gpu: Gpu) -> Grid:
     shared = tiles - whole * slots
     most_clusters = np.maximum(np.floor(shared * steps / (_MIN_STREAM_K_STEPS * size)), 1)
     units = np.minimum(slots, most_clusters * size)
-    along_m = clusters_n * k.cluster_n > clusters_m * k.cluster_m
+    along_m = clusters_n * k.cluster_n - clusters_m * k.cluster_m > k.raster_lead
     sharers = np.where(along_m, clusters_m, clusters_n)
     bands = clusters_m * clusters_n / sharers
     return Grid(
@@ -113,7 +124,7 @@ def grid(p: Problems, k: Kernels, gpu: Gpu) -> Grid:
         along_m=along_m,
         sharers=sharers,
         bands=bands,
-        passes=np.maximum(np.minimum(tiles / (p.batch * slots), bands), 1),
+        passes=np.maximum(np.minimum(tiles / (p.batch * k.split_k * slots), bands), 1),
         slots=slots,
         active=np.where(splits, units, np.minimum(tiles, slots)),
         rounds=np.where(splits, whole + shared / units, full + (tail > 0)),
@@ -151,7 +162,7 @@ def zero_fill_us(
 ) -> tuple[Array, Array, Array]:
     """For the edges in m, n and k. TMA fills past an edge more slowly than it loads real rows."""
     per_byte_us = p.in_bytes * p.batch / (128 * gpu.clock_mhz * gpu.sm_count)
-    depth = g.steps * k.tile_k
+    depth = g.steps * k.tile_k * k.split_k
     # The path is shared between SMs, so a few of them fill faster than all together do.
     row_us = depth * (g.active / gpu.sm_count) ** -c["fill_crowding"]
     row_us = row_us * (c["fill_clocks"] * per_byte_us)
@@ -172,13 +183,13 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     split_sector, split_line = 1.0 * (alignment < 32), 1.0 * (alignment < 128)
     split_output = common["d_alignment"] < 32
     area, depth_bytes = k.area, k.tile_k * p.in_bytes
-    filled = p.m * p.n * p.batch / (g.tiles * area)
+    filled = p.m * p.n * p.batch * k.split_k / (g.tiles * area)
 
     # One step along k: the matrix unit, shared memory, the TMA unit and load latency compete.
     step_flop = 2 * area * k.tile_k
     matrix_us = step_flop * (gpu.sm_count / c["matrix_efficiency"] / p.peak_flop_per_us)
     written = (k.tile_m + k.tile_n) * depth_bytes
-    read = (k.tile_m + area / 64) * depth_bytes  # Every 64 rows of A read all of B's slice.
+    read = (k.own_m + area / 64) * depth_bytes  # Every 64 rows of A read all of B's slice.
     smem_us = (read + c["smem_write_cost"] * written) / (c["smem_bytes_per_clock"] * clock)
     real_m, real_n = np.minimum(p.m, k.tile_m), np.minimum(p.n, k.tile_n)
     own_rows = real_m / k.cluster_n + real_n / k.cluster_m
@@ -195,8 +206,11 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     uneven = (remainder == 0) | (g.rounds <= 1)
     largest = real_m * real_n / area
     stored = np.where(uneven, largest, filled)
-    store_us = area * (p.out_bytes / (c["store_bytes_per_clock"] * clock))
+    stored_bytes = area * (p.out_bytes + (4 - p.out_bytes) * k.is_split)
+    store_us = stored_bytes * c["swapped_store"] ** k.swap_ab / (c["store_bytes_per_clock"] * clock)
     store_us = store_us * (1 + c["store_split_sector"] * split_output * stored) + c["tile_us"]
+    # Pieces narrower than 32 cost a barrier each, beyond those of full pieces.
+    store_us = store_us + c["store_piece_us"] * k.extra_pieces
     # Pingpong stores one tile while its other warp group multiplies the next.
     hidden_us = k.pingpong * (np.minimum(store_us, mainloop_us) - c["handover_us"])
     stores_us = np.maximum(g.rounds - 1, 0) * (store_us - hidden_us)
@@ -212,7 +226,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     edges_us = edge_m_us + edge_n_us + edge_k_us
     supply_us = l2_us + edges_us
 
-    missed = miss_share((kept + streamed / passes) / p.batch, gpu, c["l2_usable"])
+    missed = miss_share((kept + streamed / passes) / (p.batch * k.split_k), gpu, c["l2_usable"])
     # Blocks on edge tiles fall behind their neighbours, and fetch the shared operand again.
     lag = np.where(g.along_m, edge_m_us, edge_n_us) / (sm_us + supply_us) * (sharers > 1)
     rereads = missed * kept * (passes - 1) + lag * (c["fill_reread"] * streamed)
@@ -234,8 +248,14 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     # Stream-K's peers add their fp32 partial sums one after another.
     reduce_us = g.peers * (c["peer_us"] + area * (4 / (c["reduce_bytes_per_clock"] * clock)))
     reduce_us = reduce_us + g.splits * c["barrier_clear_us"] + k.stream_k * c["stream_k_us"]
+    # A split k's slices are written in fp32, and read again by a kernel that adds them up.
+    slice_bytes = k.is_split * k.split_k * (4 * p.m * p.n * p.batch)
+    adding_us = slice_bytes / (c["slice_bytes_per_clock"] * clock * gpu.sm_count)
+    adding_us = adding_us * (1 + c["split_spill"] * miss_share(slice_bytes, gpu, 0.5))
+    reduce_us = reduce_us + adding_us + k.is_split * c["split_us"]
+    launch_us = c["launch_us"] * (1 - c["pdl_saving"] * k.pdl)
     overlapped_us = soft_max(c["overlap"], sm_us, supply_us, dram_us)
-    time_us = overlapped_us + store_us + reduce_us + c["launch_us"]
+    time_us = overlapped_us + store_us + reduce_us + launch_us
 
     block_steps, all_steps = g.rounds * g.steps, g.tiles * g.steps
     busy = g.tiles / (g.rounds * gpu.sm_count)
@@ -246,7 +266,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
         "dram": dram_us,
         "edge_tiles": edges_us,
         "epilogue": stores_us + store_us + reduce_us,
-        "latency": c["launch_us"] + block_steps * wait_us,
+        "latency": launch_us + block_steps * wait_us,
     }
     parts_us = {**terms_us, "sm": sm_us, "supply": supply_us, "reduce": reduce_us}
     parts_us |= {"edge_m": edge_m_us, "edge_n": edge_n_us, "edge_k": edge_k_us}
@@ -285,4 +305,5 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     )
 
 
-FAMILY = Family(CONSTANTS, estimate)
+_ABSENT = {name: constant.guess for name, constant in _OPTIONS.items()} | {"store_piece_us": 0.0}
+FAMILY = Family(CONSTANTS, estimate, _ABSENT)

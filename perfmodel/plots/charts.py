@@ -62,7 +62,8 @@ def runtime_vs_m(
     if facts["tiles"]:
         best = model.advise_table(pd.DataFrame(problem), top=1)
         ax.plot(sizes, best["library_runtime_us"], color="#555555", lw=1, label="library default")
-        rows = facts["tile_m"] * (facts["cluster_m"] or 1)
+        side = "n" if facts["swap_ab"] else "m"
+        rows = facts[f"tile_{side}"] * (facts[f"cluster_{side}"] or 1)
         across = facts["tiles"] / np.ceil(max_m / rows)
         ends = np.arange(1, facts["waves"]) * facts["tiles_per_wave"] // across * rows
         for i, end in enumerate(ends if len(ends) <= 40 else ()):

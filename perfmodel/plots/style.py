@@ -58,10 +58,14 @@ def plain(text: object) -> str:
 
 
 def tile_names(table: pd.DataFrame) -> pd.Series:
+    """Rows by columns of D, whichever way round the kernel works."""
     names = pd.Series("library default", index=table.index)
     if "tile_m" not in table or "tile_n" not in table:
         return names
-    tiles = table["tile_m"].astype(str) + "x" + table["tile_n"].astype(str)
+    m, n = table["tile_m"].astype(str), table["tile_n"].astype(str)
+    tiles = m + "x" + n
+    if "swap_ab" in table:
+        tiles = tiles.where(table["swap_ab"].isna(), n + "x" + m)
     return tiles.where(table["tile_m"].notna() & table["tile_n"].notna(), names)
 
 

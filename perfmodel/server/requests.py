@@ -43,6 +43,11 @@ class KernelRequest(ProblemRequest):
     warps: Size | None = None
     split_k: Size | None = None
     solution: Name | None = None
+    swap_ab: bool | None = None
+    pdl: bool | None = None
+    raster: Name | None = None
+    swizzle: Size | None = None
+    group_m: Size | None = None
 
 
 class AdviceRequest(ProblemRequest):

@@ -1,14 +1,19 @@
 """Compiles kernels into cached shared libraries. This needs nvcc, but no GPU."""
 
 import hashlib
+import math
 import os
+import re
 import shutil
 import subprocess
-from collections.abc import Callable, Iterable
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import astuple, dataclass
 from functools import cache
 from importlib import metadata
+from itertools import groupby
 from pathlib import Path
 
 from perfmodel import resources
@@ -19,6 +24,9 @@ from perfmodel.io.atomic import replacing
 _FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr")
 _LINK_FLAGS = ("-shared", "-cudart=shared", "-Xcompiler=-fPIC")
 _TIMEOUT_S = 1200
+# Kernels that compile together share the work on CUTLASS's headers, which halves the time of each.
+_MAX_TOGETHER = 4
+_GB_TO_START, _GB_PER_KERNEL = 3, 2  # Of memory, for one run of nvcc.
 
 
 @dataclass(frozen=True)
@@ -66,8 +74,7 @@ def library_path(recipe: Recipe, cache_dir: Path) -> Path:
 
     A machine with no toolchain of its own takes the newest build that was copied to it.
     """
-    source = (resources.KERNEL_SOURCES / recipe.source).read_text(encoding="utf-8")
-    stem = f"{Path(recipe.source).stem}-{_digest(source + ' '.join(_flags(recipe)))}"
+    stem = f"{Path(recipe.source).stem}-{_recipe_digest(recipe)}"
     try:
         return cache_dir / f"{stem}-{find_toolchain(recipe.needs_cutlass).digest}.so"
     except PerfmodelError:
@@ -75,6 +82,11 @@ def library_path(recipe: Recipe, cache_dir: Path) -> Path:
         if not copies:
             raise
         return copies[-1]
+
+
+def symbol_suffix(library: str) -> str:
+    """What ends the names of a kernel's functions, as one library can hold several kernels."""
+    return Path(library).stem.split("-")[1]
 
 
 def build(
@@ -85,40 +97,87 @@ def build(
 ) -> dict[Recipe, Path | BuildFailure]:
     """Builds what the cache lacks, in parallel. One kernel's failure does not stop the others."""
     paths = {recipe: library_path(recipe, cache_dir.resolve()) for recipe in set(recipes)}
-    results: dict[Recipe, Path | BuildFailure] = dict(paths)
-    missing = [recipe for recipe, path in paths.items() if not path.exists()]
-    pool = ThreadPoolExecutor(jobs or _default_jobs())
+    missing = sorted((recipe for recipe, path in paths.items() if not path.exists()), key=astuple)
+    failures: dict[Recipe, BuildFailure] = {}
+    memory_gb = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    jobs = jobs or max(
+        min(os.cpu_count() or 1, int(memory_gb / (_GB_TO_START + _GB_PER_KERNEL))), 1
+    )
+    room = int((memory_gb / jobs - _GB_TO_START) / _GB_PER_KERNEL)
+    size = max(min(_MAX_TOGETHER, room, math.ceil(len(missing) / jobs)), 1)
+    pool = ThreadPoolExecutor(jobs)
     try:
-        futures = {pool.submit(_compile, recipe, paths[recipe]): recipe for recipe in missing}
+        futures = {
+            pool.submit(_compile, {recipe: paths[recipe] for recipe in batch}): len(batch)
+            for batch in _batches(missing, size)
+        }
+        done = 0
         if missing:
-            on_progress(0, len(missing))
-        for done, future in enumerate(as_completed(futures), 1):
-            results[futures[future]] = future.result()
             on_progress(done, len(missing))
+        for future in as_completed(futures):
+            failures |= future.result()
+            on_progress(done := done + futures[future], len(missing))
     finally:
         pool.shutdown(cancel_futures=True)
-    return results
+    return {**paths, **failures}
 
 
-def _default_jobs() -> int:
-    # One CUTLASS kernel takes nvcc about 3 GB.
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return max(1, min(os.cpu_count() or 1, memory // (4 << 30)))
+def _batches(recipes: list[Recipe], size: int) -> Iterator[list[Recipe]]:
+    for _, group in groupby(recipes, key=lambda recipe: (recipe.source, recipe.arch)):
+        alike = list(group)
+        yield from (alike[i : i + size] for i in range(0, len(alike), size))
 
 
 def _flags(recipe: Recipe) -> list[str]:
-    target = f"-gencode=arch=compute_{recipe.arch},code=sm_{recipe.arch}"
-    return [*_FLAGS, *_LINK_FLAGS, target, *(f"-D{k}={v:d}" for k, v in recipe.macros)]
+    return [*_FLAGS, *_LINK_FLAGS, f"-gencode=arch=compute_{recipe.arch},code=sm_{recipe.arch}"]
 
 
-def _compile(recipe: Recipe, path: Path) -> Path | BuildFailure:
-    toolchain = find_toolchain(recipe.needs_cutlass)
-    command = [toolchain.nvcc, *_flags(recipe), *(f"-I{folder}" for folder in toolchain.includes)]
-    command.append(str(resources.KERNEL_SOURCES / recipe.source))
+def _recipe_digest(recipe: Recipe) -> str:
+    return _digest(f"{_source_with_headers(recipe.source)}{_flags(recipe)}{recipe.macros}")
+
+
+@cache
+def _source_with_headers(name: str) -> str:
+    source = (resources.KERNEL_SOURCES / name).read_text(encoding="utf-8")
+    headers = re.findall(r'#include "([\w.]+)"', source)
+    return source + "".join(map(_source_with_headers, headers))
+
+
+def _unit(recipe: Recipe) -> str:
+    """The source that compiles one kernel, and leaves no macro behind for the next."""
+    lines = [f"#define PM_NAME(name) name##_{_recipe_digest(recipe)}"]
+    lines += [f"#define {name} {value:d}" for name, value in recipe.macros]
+    lines += [f'#include "{recipe.source}"', "#undef PM_NAME"]
+    return "\n".join([*lines, *(f"#undef {name}" for name, _ in recipe.macros), ""])
+
+
+def _compile(paths: dict[Recipe, Path]) -> dict[Recipe, BuildFailure]:
+    """Builds the kernels as one library, and links each one's path to it."""
+    first, path = next(iter(paths.items()))
+    library = path.with_name(f"together-{_digest(str(paths))}.so") if len(paths) > 1 else path
+    failure = _run_nvcc(list(paths), library)
+    if len(paths) == 1:
+        return {first: failure} if failure else {}
+    failures: dict[Recipe, BuildFailure] = {}
+    for recipe, path in paths.items():
+        if failure:  # Finds out whose fault it was.
+            failures |= _compile({recipe: path})
+        else:
+            path.unlink(missing_ok=True)
+            with suppress(FileExistsError):  # Another build was as quick.
+                path.symlink_to(library.name)
+    return failures
+
+
+def _run_nvcc(recipes: list[Recipe], library: Path) -> BuildFailure | None:
+    toolchain = find_toolchain(recipes[0].needs_cutlass)
+    includes = [f"-I{folder}" for folder in (resources.KERNEL_SOURCES, *toolchain.includes)]
     try:
-        with replacing(path) as scratch:
+        with tempfile.TemporaryDirectory() as folder, replacing(library) as scratch:
+            source = Path(folder, "kernels.cu")
+            source.write_text("".join(map(_unit, recipes)), encoding="utf-8")
             subprocess.run(
-                [*command, "-o", str(scratch)],
+                [toolchain.nvcc, *_flags(recipes[0]), *includes, str(source), "-o", str(scratch)],
                 capture_output=True,
                 text=True,
                 check=True,
@@ -129,7 +188,7 @@ def _compile(recipe: Recipe, path: Path) -> Path | BuildFailure:
         return BuildFailure(next((line for line in lines if "error" in line), lines[-1]))
     except subprocess.TimeoutExpired:
         return BuildFailure(f"nvcc took more than {_TIMEOUT_S} s")
-    return path
+    return None
 
 
 def _digest(text: str) -> str:

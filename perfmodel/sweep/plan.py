@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -33,7 +33,16 @@ _SIZES: dict[str, dict[str, Any]] = {
 _RANGE_KEYS = ("m", "n", "k")
 _MULTIPLE_KEYS = ("multiple", "m_multiple")
 _LIMIT_KEYS = ("min_gflop", "max_gflop", "max_gb")
-_SWEEP_KEYS = ("mode", "backends", "kernels", "sample", "dtypes", "layouts", "shapes")
+_SWEEP_KEYS: tuple[str, ...] = (
+    "mode",
+    "backends",
+    "kernels",
+    "sample",
+    "dtypes",
+    "layouts",
+    "shapes",
+)
+_SWEEP_KEYS += ("alphas", "betas")
 _SHAPE_KEYS = ("kind", "count", "sizes", "batch", *_RANGE_KEYS, *_MULTIPLE_KEYS, *_LIMIT_KEYS)
 
 
@@ -140,6 +149,7 @@ def _plan_jobs(
             sample = min(parse_size("sample", sweep.get("sample", len(kernels))), len(kernels))
             dtypes = [parse_dtype(dtype) for dtype in _list(sweep, "dtypes", ["bf16"])]
             layouts = [parse_layout(layout) for layout in _list(sweep, "layouts", ["tn"])]
+            scalars = list(product(_scalars(sweep, "alphas", 1.0), _scalars(sweep, "betas", 0.0)))
             for j, group in enumerate(_list(sweep, "shapes"), 1):
                 place = f"{source}, sweep {i}, shapes {j}"
                 _check_keys(group, _SHAPE_KEYS)
@@ -150,13 +160,15 @@ def _plan_jobs(
                     count = parse_size("count", group.get("count"))
                     rng = Random(f"{seed}/{i}/{j}")
                     problems = _drawn_problems(group, dtypes, layouts, rng, sm_count)
-                planned += count * sample
+                planned += count * sample * len(scalars)
                 if planned > MAX_JOBS:
                     raise PerfmodelError(f"more than the limit of {MAX_JOBS:,} jobs")
                 for problem in islice(problems, 1 if trial and "count" in group else count):
                     order = shapes.shuffled(Random(f"{seed}/{problem}"), kernels)
                     by_problem.setdefault(problem, []).extend(
-                        Job(problem, kernel, mode) for kernel in order[:sample]
+                        Job(problem, kernel, mode, *pair)
+                        for pair in scalars
+                        for kernel in order[:sample]
                     )
     except PerfmodelError as error:
         raise PerfmodelError(f"{place}: {error}") from None
@@ -236,6 +248,13 @@ def _list(table: dict[str, Any], key: str, default: list[Any] | None = None) -> 
     if not isinstance(value, list) or not value:
         raise PerfmodelError(f"{key} must be a list with at least one entry")
     return value
+
+
+def _scalars(table: dict[str, Any], key: str, default: float) -> list[float]:
+    values = _list(table, key, [default])
+    if not all(type(value) in (int, float) and math.isfinite(value) for value in values):
+        raise PerfmodelError(f"{key} must be a list of numbers")
+    return [float(value) for value in values]
 
 
 def _range(table: dict[str, Any], key: str) -> shapes.Range:

@@ -48,7 +48,8 @@ def build_kernels(
 ) -> dict[Recipe, Path | build.BuildFailure]:
     """Builds what the jobs' legal kernels need."""
     recipes = set()
-    for job in {(j.kernel, j.problem.dtype, j.problem.layout): j for j in jobs}.values():
+    alike = {(j.kernel, j.problem.dtype, j.problem.layout, j.alpha, j.beta): j for j in jobs}
+    for job in alike.values():
         try:
             recipes.add(_recipe(job, gpu))
         except PerfmodelError:
@@ -117,6 +118,10 @@ def _completed(job: Job, gpu: Gpu) -> Job:
 def _recipe(job: Job, gpu: Gpu) -> Recipe | None:
     problem = job.problem
     kernel = backends.resolve(job.kernel, problem.dtype, gpu)
+    if job.scalars and kernel.schedule != "multistage":
+        raise PerfmodelError("only CUTLASS's multistage kernels take alpha and beta")
+    if not (math.isfinite(job.alpha + job.beta) and job.alpha):
+        raise PerfmodelError("alpha and beta must be finite, and alpha must not be 0")
     return backends.get(kernel.backend).recipe(kernel, problem.dtype, problem.layout, gpu)
 
 

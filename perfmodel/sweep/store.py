@@ -34,7 +34,7 @@ class Store:
     def rows(self) -> list[Row]:
         """Every finished row, with the columns that tell which job gave it."""
         wanted = ["gpu", "mode", "status", "planned_solution"]
-        wanted += [*schema.PROBLEM_COLUMNS, *KERNEL_COLUMNS]
+        wanted += [*schema.PROBLEM_COLUMNS, *schema.SCALAR_COLUMNS, *KERNEL_COLUMNS]
         table = self._table[[name for name in wanted if name in self._table]]
         return [*schema.records(table), *self.journal.rows]
 

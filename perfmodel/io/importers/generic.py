@@ -25,6 +25,7 @@ _SPELLINGS = {
     "tile_m": ("block_m", "block_size_m", "cta_m"),
     "tile_n": ("block_n", "block_size_n", "cta_n"),
     "tile_k": ("block_k", "block_size_k", "cta_k"),
+    "group_m": ("group_size_m",),
     "stages": ("num_stages",),
     "warps": ("num_warps",),
     "power_w": ("power_watts", "watts", "avg_power_w"),
