@@ -8,7 +8,7 @@ from perfmodel.io.tables import read_table, write_table
 
 SHAPE = ["m", "n", "k"]
 # Shapes to draw by GFLOP. Above about 8 most kernels reach the power limit and take longer to read.
-FASTEST_SHAPES = {(0, 0.3): 62, (0.3, 2): 58, (2, 8): 42, (8, 400): 16}
+POOL_SHAPES = {(0, 0.3): 72, (0.3, 2): 62, (2, 8): 44, (8, 400): 22}
 STUDY_SHAPES = {(0.02, 0.3): 4, (0.3, 2): 5, (2, 8): 3, (8, 400): 3}
 STUDY_RANKS = [1, 2, 3, 4, 5, 6, 8, 11, 16, 24, 40]
 COUNTER_ROWS = 410
@@ -23,14 +23,22 @@ def draw_shapes(
     return pd.concat(drawn).sample(frac=1, random_state=seed).merge(rows)
 
 
+def pool_rows() -> pd.DataFrame:
+    """One tuned kernel or cuBLAS for each shape. The fastest few are the likeliest."""
+    rows = read_table(resources.DATASETS / "h200" / "pool.parquet")
+    rank = rows.groupby(SHAPE)["runtime_us"].rank(method="first")
+    rows["weight"] = (1 / rank).mask(rows["backend"] == "cublas", 0.8)
+    drawn = draw_shapes(rows, POOL_SHAPES, seed=1)
+    return drawn.groupby(SHAPE, sort=False).sample(1, weights="weight", random_state=1)
+
+
 def main() -> None:
     rows = read_table(resources.DATASETS / "h200" / "runtime.parquet")
     rows["rank"] = rows.groupby([*SHAPE, "backend"])["runtime_us"].rank(method="first")
     cutlass = rows[rows["backend"] == "cutlass"]
-    fastest = draw_shapes(rows[rows["rank"] <= 4], FASTEST_SHAPES, seed=1)
     study = rows[rows["rank"].isin(STUDY_RANKS)]
     plans = {
-        "energy_fastest": fastest.groupby(SHAPE, sort=False).sample(1, random_state=1),
+        "energy_pool": pool_rows(),
         "energy_picks": draw_shapes(study, STUDY_SHAPES, seed=2),
         "counters": cutlass.groupby(SHAPE)
         .sample(1, random_state=3)

@@ -32,7 +32,7 @@ CONFIGS = [
 
 def linear_relu(  # type: ignore[no-untyped-def]
     x, weight, bias, out, rows, columns, depth,  # noqa: ANN001
-    BR: tl.constexpr, BC: tl.constexpr, BD: tl.constexpr,  # noqa: N803
+    BR: tl.constexpr, BC: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     """relu(F.linear(x, weight, bias)), by block pointers, in bands of eight rows of tiles."""
     down, across = tl.cdiv(rows, BR), tl.cdiv(columns, BC)
@@ -74,7 +74,7 @@ def search(layers: list[Layer], gpu: str, top: int | None) -> tuple[float, Any, 
     """Seconds, with loading the model; the kernel; and each layer's chosen configuration."""
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
         start = time.perf_counter()
-        names = {"sizes": ("rows", "columns", "depth"), "blocks": ("BR", "BC", "BD")}
+        names: Any = {"sizes": ("rows", "columns", "depth"), "blocks": ("BR", "BC", "BD")}
         prune = perfmodel.load(gpu).triton_pruner("tn", **names, top=top) if top else None
         kernel = triton.jit(linear_relu)
         tuner = triton.autotune(CONFIGS, list(names["sizes"]), prune_configs_by=prune)(kernel)

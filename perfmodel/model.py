@@ -25,6 +25,7 @@ from perfmodel.io.tables import read_table
 from perfmodel.io.text import to_html, to_text
 from perfmodel.models import prediction, storage
 from perfmodel.models.fitted import Fitted, roofline_estimate
+from perfmodel.physics.gemms import Problems
 from perfmodel.progress import show_progress
 from perfmodel.workloads.calls import Workload
 from perfmodel.workloads.reading import read_workload
@@ -73,7 +74,8 @@ class Model:
         goal, top = Goal(objective, sustained), parse_size("top", top)
         pool = self._pool(problem.dtype, problem.layout, backend, _kernel_list(candidates))
         costs = pool.problem_costs(problem, goal, top)
-        chosen = costs.argsort(kind="stable")[:top]
+        keys = pool.sort_keys(Problems.one(problem, self.gpu), costs, goal)
+        chosen = keys.argsort(kind="stable")[:top]
         chosen = chosen[np.isfinite(costs[chosen])]
         if not len(chosen):
             raise pool.refusal(problem)

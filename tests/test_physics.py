@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,8 +14,10 @@ from perfmodel.physics.gemms import Kernels, Problems
 
 H100 = find_gpu("h100")
 HOPPER = [backends.resolve(kernel, "bf16", H100) for kernel in backends.get("cutlass").pool()]
+OPTIONS = [{"split_k": 4}, {"swap_ab": 1, "pdl": 1}, {"swizzle": 8}, {"raster": "n"}]
 KERNELS = {
-    "hopper": HOPPER,
+    "hopper": HOPPER
+    + [replace(kernel, **options) for kernel in HOPPER[:56:9] for options in OPTIONS],
     "library": [Kernel("cublas")],
     "tile": [Kernel("triton", 128, 64, 32), Kernel("triton", 16, 256, 64, split_k=4)],
     "tiled": backends.get("tiled").pool(),
@@ -93,6 +97,36 @@ def test_waves(m, cluster_n, schedule, slots, rounds):
     p = Problems.of(float(m), 12 * 128.0, 4096.0, 1.0, "bf16", "tn", H100)
     g = hopper.grid(p, Kernels.of([Kernel("cutlass", 128, 128, 64, 1, cluster_n, schedule)]), H100)
     assert (g.slots[0], g.rounds[0]) == (slots, pytest.approx(rounds))
+
+
+@given(sizes, sizes, sizes)
+def test_a_swapped_kernel_has_the_grid_of_the_transposed_problem(m, n, k):
+    plain, swapped = (
+        hopper.grid(
+            Problems.of(*shape, k, 1.0, "bf16", "tn", H100),
+            Kernels.of([replace(kernel, swap_ab=swap_ab) for kernel in KERNELS["hopper"]]),
+            H100,
+        )
+        for shape, swap_ab in (((m, n), 0), ((n, m), 1))
+    )
+    assert np.array_equal(plain.along_m, ~swapped.along_m)
+    for name in ("tiles", "rounds", "sharers", "passes"):
+        assert np.array_equal(getattr(plain, name), getattr(swapped, name))
+
+
+@pytest.mark.parametrize(
+    ("options", "tiles", "steps", "along_m"),
+    [
+        ({}, 5 * 9, 10, True),
+        ({"split_k": 4}, 4 * 5 * 9, 3, True),
+        ({"swizzle": 8}, 8 * 12, 10, True),  # Five rows of tiles allow squares of only four.
+        ({"raster": "n"}, 5 * 9, 10, False),
+    ],
+)
+def test_options_change_the_grid(options, tiles, steps, along_m):
+    p = Problems.of(5 * 128.0, 9 * 128.0, 640.0, 1.0, "bf16", "tn", H100)
+    g = hopper.grid(p, Kernels.of([Kernel("cutlass", 128, 128, 64, **options)]), H100)
+    assert (g.tiles[0], g.steps[0], g.along_m[0]) == (tiles, steps, along_m)
 
 
 def test_stages_are_those_that_the_compiler_chose():

@@ -10,7 +10,7 @@ H100 = find_gpu("h100")
 
 
 @pytest.mark.parametrize("gpu", ["h100", "h200"])
-@pytest.mark.parametrize("name", ["runtime", "cublas", "tiled", "fp16"])
+@pytest.mark.parametrize("name", ["runtime", "cublas", "tiled", "fp16", "triton", "multistage"])
 def test_the_plans_still_give_the_measured_shapes(gpu, name):
     rows = pd.read_parquet(resources.DATASETS / gpu / f"{name}.parquet")
     assert set(problems(rows)) == {job.problem for job in read_plan(name).jobs(H100)}
@@ -33,6 +33,8 @@ def test_a_plan_for_one_missing_combination():
         ("backends = ['cutlass']\nshapes = [{count = 1000000}]", "limit of 2,000,000 jobs"),
         ("backends = ['cublas']\nshapes = [{count = 3, max_gflop = 0}]", "found only 0"),
         ("kernels = [{backend = 'cutlass', tile_m = '64 -DX; rm'}]", "column tile_m"),
+        ("backends = ['cublas']\nbetas = ['one']", "betas must be a list of numbers"),
+        ("kernels = [{backend = 'cutlass', pdl = 2}]", "column pdl: must be 1 or 0"),
         ("backends = 'cublas'", "must be a list"),
         ("backends = [", "not valid"),
     ],

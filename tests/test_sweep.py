@@ -244,6 +244,41 @@ def test_two_builds_share_one_cache(nvcc, tmp_path):
     assert all(f"name##_{symbol_suffix(str(path))}" in path.read_text() for path in libraries)
 
 
+def test_a_kernel_that_does_not_build_spares_those_built_with_it(cli, stand_in, nvcc, tmp_path):
+    jobs = write_jobs(tmp_path / "j.csv", [8, 16, 24], tile_m=64, tile_n=[16, 24, 32])
+    cli("collect", jobs, "--jobs 1")
+    assert pd.read_parquet("measurements.parquet")["status"].tolist() == [
+        "ok",
+        "build_failed",
+        "ok",
+    ]
+
+
+def test_options_of_the_launch_share_one_build(cli, stand_in, nvcc, tmp_path):
+    options = {"pdl": ["yes", "FALSE", 1], "split_k": [2, 4, 8], "raster": ["AlongM", "n", None]}
+    jobs = write_jobs(tmp_path / "j.csv", [8, 8, 8], tile_m=64, tile_n=64, **options)
+    cli("collect", jobs)
+    rows = pd.read_parquet("measurements.parquet").sort_values("split_k")
+    assert rows["pdl"].notna().tolist() == [True, False, True]
+    assert rows["raster"].dropna().tolist() == ["m", "n"]
+    assert nvcc.read_text().count("built") == 1
+    assert "no new rows" in cli("collect", jobs).err
+
+
+def test_alpha_and_beta_are_swept_where_a_kernel_takes_them(cli, stand_in, nvcc, tmp_path):
+    (tmp_path / "plan.toml").write_text(
+        "[[sweep]]\nalphas = [1, 2]\nbetas = [0, 0.5]\nbackends = ['cublas']\n"
+        "kernels = [{backend='cutlass', schedule='multistage', tile_m=64, tile_n=64, stages=3, "
+        "warps=4}]\nshapes = [{sizes = [[64, 64, 64]]}]"
+    )
+    cli("collect plan.toml -o rows.csv")
+    rows = pd.read_csv("rows.csv").fillna({"alpha": 1, "beta": 0})
+    good = rows[rows["status"] == "ok"]
+    assert good.groupby("backend")["beta"].sum().to_dict() == {"cublas": 0, "cutlass": 1}
+    assert len(good) == 5 and rows["reason"].dropna().str.contains("alpha and beta").all()
+    assert "no new rows" in cli("collect plan.toml -o rows.csv").err
+
+
 def test_without_nvcc_only_a_copied_cache_serves(cli, nvcc, tmp_path, monkeypatch):
     from perfmodel.sweep.build import find_toolchain
 
@@ -298,4 +333,4 @@ def test_triton_and_multistage_from_sweep_to_advice(cli, stand_in, nvcc, tmp_pat
 
 @pytest.mark.parametrize("gpu", ["a100", "rtx4070", "h100"])
 def test_the_multistage_plan_is_legal_on(cli, nvcc, gpu):
-    assert "16 kernel libraries" in cli(f"collect multistage --build-only --gpu {gpu}").err
+    assert "19 kernel libraries" in cli(f"collect multistage --build-only --gpu {gpu}").err

@@ -138,7 +138,7 @@ def rewritten(tmp_path, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, _: header.update(version=2), "model format 2"),
+        (lambda header, _: header.update(version=3), "model format 3"),
         (lambda header, _: header["model"]["parts"][0]["constants"].clear(), "damaged"),
         (lambda header, _: header["model"]["parts"][0].update(family="os.system"), "damaged"),
         (lambda header, _: header["model"]["gpu"].update(sm_count=-1), "sm_count"),

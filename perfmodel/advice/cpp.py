@@ -1,5 +1,7 @@
 """A CUTLASS kernel as C++: the types that the collector builds, and a function that runs them."""
 
+from dataclasses import replace
+
 from perfmodel import resources
 from perfmodel.backends.cutlass import HOPPER_SCHEDULES, warp_grid
 from perfmodel.core.errors import PerfmodelError
@@ -16,7 +18,7 @@ _RASTERS = {"": "Heuristic", "m": "AlongM", "n": "AlongN"}
 _HOPPER_START = """\
 // Compile with -std=c++17 -O3 -DNDEBUG --expt-relaxed-constexpr
 // -gencode=arch=compute_90a,code=sm_90a. The macros must come before any CUTLASS header.
-#define CUTLASS_ENABLE_GDC_FOR_SM90
+{pdl}
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 #include "cutlass/cutlass.h"
 #include "cutlass/epilogue/collective/collective_builder.hpp"
@@ -24,6 +26,7 @@ _HOPPER_START = """\
 #include "cutlass/gemm/device/gemm_universal_adapter.h"
 #include "cutlass/gemm/kernel/gemm_universal.hpp"
 """
+_NO_PDL = "// No kernel here has pdl: stream-K does not compile with CUTLASS_ENABLE_GDC_FOR_SM90."
 _MULTISTAGE_START = """\
 #include "cutlass/cutlass.h"
 #include "cutlass/gemm/device/gemm_universal.h"
@@ -105,7 +108,11 @@ using Gemm = cutlass::gemm::device::GemmUniversal<
 def source(picks: list[tuple[Problem, Kernel]]) -> str:
     """One file, with a namespace for each problem."""
     hopper = [k for _, k in picks if k.schedule in HOPPER_SCHEDULES]
-    pieces = [_HOPPER_START] * bool(hopper) + [_MULTISTAGE_START] * (len(hopper) < len(picks))
+    start = _HOPPER_START.format(pdl="#define CUTLASS_ENABLE_GDC_FOR_SM90")
+    if any(k.schedule == "stream_k" for k in hopper):
+        start = _HOPPER_START.format(pdl=_NO_PDL)
+        picks = [(p, replace(k, pdl=0)) for p, k in picks]
+    pieces = [start] * bool(hopper) + [_MULTISTAGE_START] * (len(hopper) < len(picks))
     if any(k.split_k for k in hopper):
         helper = (resources.KERNEL_SOURCES / "split_k.cuh").read_text(encoding="utf-8")
         helper = helper.replace("#pragma once", "#ifndef SPLIT_K_CUH\n#define SPLIT_K_CUH")

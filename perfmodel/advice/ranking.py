@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from perfmodel import backends
+from perfmodel.advice.doubt import doubt, typical_error
 from perfmodel.core.errors import PerfmodelError, unknown
 from perfmodel.core.kernel import Kernel
 from perfmodel.core.problem import Problem
@@ -59,11 +60,16 @@ class Candidates:
         layout: str,
         backend: str | None = None,
         kernels: list[Kernel] | None = None,
+        every: bool = False,
     ) -> None:
+        """Outclassed kernels are skipped where there are others to tune, unless `every` is set."""
         self.fitted, self.dtype, self.layout = fitted, dtype, layout
         self.left_out: list[str] = []
         name = backends.get(backend).name if backend else None
         routes = self._given(kernels, name) if kernels else self._measured(name)
+        if not (kernels or every):
+            kept = [route for route in routes if not route.coverage.outclassed]
+            routes = kept if any(route.part.family != "library" for route in kept) else routes
         by_part: dict[int, list[Route]] = {}
         for route in {route.kernel: route for route in routes}.values():
             by_part.setdefault(id(route.part), []).append(route)
@@ -71,6 +77,9 @@ class Candidates:
         self._groups = [
             _Group(group[0], len(group), *routing.as_arrays(group)) for group in by_part.values()
         ]
+        defaults = (i for i, route in enumerate(self.routes) if route.kernel.is_library_default)
+        self._default = next(defaults, None)
+        self._errors = np.array([typical_error(route) for route in self.routes])
 
     def _measured(self, backend: str | None) -> list[Route]:
         fitted, dtype, layout = self.fitted, self.dtype, self.layout
@@ -101,9 +110,17 @@ class Candidates:
 
     def problem_costs(self, problem: Problem, goal: Goal, top: int) -> np.ndarray:
         """A cost for each route: infinite if it is unusable, or surely not among the `top`."""
-        m, n, k, batch = float(problem.m), float(problem.n), float(problem.k), float(problem.batch)
-        p = Problems.of(m, n, k, batch, self.dtype, self.layout, self.fitted.gpu)
+        p = Problems.one(problem, self.fitted.gpu)
         return np.concatenate([self._costs(p, group, goal, top) for group in self._groups])
+
+    def sort_keys(self, p: Problems, costs: np.ndarray, goal: Goal) -> np.ndarray:
+        """Puts the vendor's default ahead of kernels that are faster by less than the doubt."""
+        if self._default is None or goal.needs_power:
+            return costs
+        errors = self._errors[costs.argmin(axis=-1)], self._errors[self._default]
+        keys = costs.copy()
+        keys[..., self._default] *= np.exp(-doubt(p, (g.first.part for g in self._groups), *errors))
+        return keys
 
     def costs(self, sizes: np.ndarray, goal: Goal, top: int) -> np.ndarray:
         """`problem_costs` for many problems, a row for each. `sizes` is m, n, k and batch."""

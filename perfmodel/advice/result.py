@@ -10,12 +10,14 @@ import numpy as np
 import pandas as pd
 
 from perfmodel.advice import wording
+from perfmodel.advice.doubt import doubt, typical_error
 from perfmodel.advice.ranking import Candidates, Goal
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.kernel import KERNEL_NUMBER_COLUMNS, Kernel
 from perfmodel.core.problem import Problem
 from perfmodel.io.text import to_html, to_text
 from perfmodel.models import prediction, routing
+from perfmodel.physics.gemms import Problems
 
 
 class Advice(Sequence[Any]):
@@ -41,7 +43,14 @@ class Advice(Sequence[Any]):
     @property
     def verdict(self) -> str:
         """The first pick against the vendor library's default, in a sentence."""
-        return wording.verdict(self.kernels, self._rows[0], self._library, self._goal)
+        margin = 0.0
+        if self._library:
+            routes = self._routes[0], self._library_route()
+            column = "energy_error" if self._goal.needs_power else "median_error"
+            p = Problems.one(self.problem, self._pool.fitted.gpu)
+            rival_error, default_error = (typical_error(route, column) for route in routes)
+            margin = doubt(p, (route.part for route in routes), rival_error, default_error)
+        return wording.verdict(self.kernels, self._rows, self._library, self._goal, margin)
 
     @property
     def notes(self) -> list[str]:
@@ -59,11 +68,15 @@ class Advice(Sequence[Any]):
             for rank, (kernel, row) in enumerate(zip(self.kernels, predicted, strict=True), 1)
         ]
 
+    def _library_route(self) -> routing.Route:
+        problem = self.problem
+        return routing.find_route(self._pool.fitted, Kernel(""), problem.dtype, problem.layout)
+
     @cached_property
     def _library(self) -> dict[str, Any] | None:
         fitted, problem = self._pool.fitted, self.problem
         try:
-            route = routing.find_route(fitted, Kernel(""), problem.dtype, problem.layout)
+            route = self._library_route()
             return route.kernel.to_row() | prediction.predict_routes(fitted, problem, [route])[0]
         except PerfmodelError:
             return None

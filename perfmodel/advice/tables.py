@@ -11,6 +11,7 @@ from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.kernel import KERNEL_COLUMNS, Kernel
 from perfmodel.models import prediction
 from perfmodel.models.fitted import Fitted
+from perfmodel.physics.gemms import Problems
 
 
 def advise_table(
@@ -37,7 +38,10 @@ def advise_table(
             continue
         step = max(1, prediction.CHUNK_ROWS // len(pool.routes))
         for rows in np.split(group, range(step, len(group), step)):
-            found, ranks, chosen = best(pool.costs(sizes[:, rows], goal, top), top)
+            m, n, k, batch = sizes[:, rows]
+            p = Problems.of(m, n, k, batch, dtype, layout, fitted.gpu)
+            keys = pool.sort_keys(p, pool.costs(sizes[:, rows], goal, top), goal)
+            found, ranks, chosen = best(keys, top)
             for row in np.delete(rows, found):
                 (problem,) = schema.problems(problems.iloc[[row]])
                 prediction.refuse(problems, row, pool.refusal(problem), reasons)

@@ -28,7 +28,6 @@ _COUNTERS = {
     "pred_l2_hit_rate": ("L2 hits (%)", 100),
     "pred_gflops": ("GFLOP/s", 1),
 }
-_Z90 = 1.645  # A 90% interval reaches this many standard deviations to each side.
 
 
 def kernel_names(table: pd.DataFrame) -> list[str]:
@@ -80,16 +79,26 @@ def caveats(table: pd.DataFrame | dict[str, list[Any]]) -> list[str]:
 
 
 def verdict(
-    kernels: list[Kernel], first: dict[str, Any], default: dict[str, Any] | None, goal: Goal
+    kernels: list[Kernel],
+    rows: list[dict[str, Any]],
+    default: dict[str, Any] | None,
+    goal: Goal,
+    doubt: float,
 ) -> str:
     """One problem's first pick against the library's default, each as a predicted row."""
+    first = rows[0]
     if default is None:
         return f"The best choice is {kernels[0]}."
     name = f"{LIBRARY_NAMES[default['backend']]}'s default"
     time = f"{number(default['pred_runtime_us'])} us"
     if kernels[0].is_library_default:
-        only = len(kernels) == 1
-        return f"{name} takes {time}." if only else f"{name} is the best choice, at {time}."
+        if len(kernels) == 1:
+            return f"{name} takes {time}."
+        saved = 1 - rows[1]["pred_runtime_us"] / first["pred_runtime_us"]
+        close = f": rank 2's gain of {saved:.1%} is within the model's doubt"
+        return (
+            f"{name} is the best choice, at {time}{close * (saved > 0 and not goal.needs_power)}."
+        )
     if goal.needs_power and default["pred_power_w"] is None:
         return f"{name} takes {time}; its power is not modelled."
     costs = [
@@ -102,13 +111,6 @@ def verdict(
     change = f"{abs(costs[0] / costs[1] - 1):.1%}"
     if costs[0] >= costs[1]:
         return f"{name} is the best choice, at {time}: rank 1 takes {change} more {what}."
-    spreads = [
-        math.log(row["pred_runtime_hi_us"] / row["pred_runtime_lo_us"])
-        if row["pred_runtime_lo_us"]
-        else math.inf
-        for row in (first, default)
-    ]
-    doubt = math.hypot(*spreads) / (2 * _Z90)
     gain = f"Rank 1 takes {change} less {what} than {name} ({time})"
     if math.log(costs[1] / costs[0]) > doubt:
         return f"{gain}."

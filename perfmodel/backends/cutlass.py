@@ -34,8 +34,10 @@ _TILES = {
     "stream_k": [(128, 64, 128), (128, 128, 64)],
 }
 _TILE_COLUMNS = ("tile_m", "tile_n", "tile_k")
-_HOPPER_COLUMNS = (*_TILE_COLUMNS, "cluster_m", "cluster_n", "schedule", "stages", "split_k")
-_HOPPER_COLUMNS += ("swap_ab", "pdl", "raster", "swizzle")
+_HOPPER_COLUMNS = (
+    *(*_TILE_COLUMNS, "cluster_m", "cluster_n", "schedule", "stages"),
+    *("split_k", "swap_ab", "pdl", "raster", "swizzle"),
+)
 _CLUSTERS = [(1, 1), (2, 1), (1, 2), (1, 4)]
 _HOPPER_SMEM_BYTES = 227 * 1024
 _MAX_CLUSTER = 8
@@ -44,10 +46,11 @@ _MAX_ACCUMULATORS = 128 * 208
 
 
 def automatic_stages(kernel: Kernel, dtype: str) -> int:
-    """The stages that fit beside the epilogue's two buffers, as CUTLASS's builder counts them."""
+    """The stages that fit beside the epilogue's buffers, as CUTLASS's builder counts them."""
     rows = 64 if kernel.schedule == "pingpong" else 128
     stored = 4 if kernel.split_k else DTYPE_BYTES[dtype][1]
-    epilogue = 2 * rows * math.gcd(kernel.tile_n, 32) * stored + 1024
+    piece = rows * math.gcd(kernel.tile_n, 32)
+    epilogue = min(2 * piece, kernel.tile_m * kernel.tile_n) * stored + 1024
     return (_HOPPER_SMEM_BYTES - epilogue) // (stage_bytes(kernel, dtype) + 16)
 
 
@@ -117,7 +120,8 @@ class Cutlass(Backend):
             source, arch = "cutlass_sm80.cu", gpu.arch.removeprefix("sm_")
             macros |= _multistage_macros(kernel, dtype, gpu)
         else:
-            source, arch = "cutlass_sm90.cu", "90a"
+            stream_k = kernel.schedule == "stream_k"
+            source, arch = "cutlass_sm90_stream_k.cu" if stream_k else "cutlass_sm90.cu", "90a"
             macros |= _hopper_macros(kernel, dtype, layout)
         numbers = tuple((f"PM_{name}", int(value)) for name, value in macros.items())
         return Recipe(source, arch, numbers, needs_cutlass=True)
@@ -184,6 +188,8 @@ def _check_hopper(kernel: Kernel, dtype: str, gpu: Gpu) -> None:
         raise PerfmodelError(f"a cluster must have 1, 2, 4 or {_MAX_CLUSTER} blocks")
     if kernel.split_k and kernel.schedule == "stream_k":
         raise PerfmodelError("the stream_k schedule splits k by itself: leave split_k empty")
+    if kernel.pdl and kernel.schedule == "stream_k":
+        raise PerfmodelError("CUTLASS 4.2 cannot build a stream_k kernel with pdl")
     if kernel.swizzle not in (0, 2, 4, 8):
         raise PerfmodelError("swizzle must be 1, 2, 4 or 8")
     if kernel.stages == 1:

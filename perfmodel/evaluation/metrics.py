@@ -38,6 +38,8 @@ def scopes(samples: Samples) -> Iterator[tuple[dict[str, str], np.ndarray]]:
     sizes = np.where(frame["batch"] > 1, "batched", "plain").astype(object)
     if samples.key[:2] == ("cublas", "library") and samples.key[2] != "fp32":
         sizes[~is_aligned(samples.p)] = "unaligned"
+    if samples.key[0] == "triton":
+        sizes[np.minimum.reduce(samples.p.row_alignments()) < 32] = "unaligned"
     groups = frame.assign(sizes=sizes).groupby(["dtype", "layout", "sizes"]).indices
     for (dtype, layout, case), rows in sorted(groups.items(), key=lambda item: -len(item[1])):
         labels = {"backend": samples.key[0], "family": samples.key[1], "dtype": dtype}

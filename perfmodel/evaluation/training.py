@@ -10,6 +10,7 @@ import pandas as pd
 from perfmodel.core.errors import PerfmodelError, unknown
 from perfmodel.core.gpu import Gpu, find_gpu
 from perfmodel.evaluation import metrics
+from perfmodel.evaluation.outclassed import mark_outclassed
 from perfmodel.io.descriptions import find_beside
 from perfmodel.io.tables import read_table
 from perfmodel.models import samples as sampling
@@ -133,6 +134,7 @@ def fit(
         )
     left_out = [f"Left out: {note}" for note in notes]
     model = Fitted(dataset.gpu, parts, learner, sorted(credits), left_out, *_achieved(dataset))
+    model = mark_outclassed(model, dataset.parts)
     return borrow_power(model, base) if base else model
 
 

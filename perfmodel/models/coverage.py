@@ -58,6 +58,8 @@ class Coverage:
     kernels: list[Kernel]
     aligned_only: list[bool]  # For each kernel: whether it answers only for aligned rows.
     range: Range
+    reads_c: bool = False  # Whether any row has a beta other than 0.
+    outclassed: bool = False  # Another part is faster on nearly every shape.
 
     @property
     def batched(self) -> bool:

@@ -135,6 +135,8 @@ def predict_counters(fitted: Fitted, frame: pd.DataFrame) -> pd.DataFrame:
                 "counters are predicted for CUTLASS's Hopper kernels: name a tile"
             )
             refuse(frame, chunk.rows[0], error, None)
+        for row in chunk.rows[chunk.k.is_split > 0]:
+            refuse(frame, row, PerfmodelError("counters are not predicted for a split k"), None)
         if not (part.counters and measured):
             what = f"counters in {dtype} {layout}"
             raise routing.no_model(fitted, what, part.backend, dtype, layout, mode="counters")
@@ -152,6 +154,7 @@ def _columns(chunk: Chunk, gpu: Gpu) -> dict[str, Any]:
     trust = part.trust(p) * chunk.seen
     runtime_us = part.runtime_us(p, e, gpu, trust)
     in_range = chunk.seen & (chunk.coverage.range.excess(p) == 1) & (part.basis == MEASURED)
+    in_range &= (p.reads_c == 0) | chunk.coverage.reads_c
     columns = {
         "pred_runtime_us": runtime_us,
         "pred_tflops": p.flop / runtime_us / 1e6,

@@ -111,7 +111,10 @@ class Samples:
                 bool(always) and backend.minds_alignment(kernel, dtype)
                 for kernel, always in zip(kernels, aligned, strict=True)
             ]
-            coverages.append(Coverage(dtype, layout, kernels, only, Range.of(take(self.p, rows))))
+            p = take(self.p, rows)
+            coverages.append(
+                Coverage(dtype, layout, kernels, only, Range.of(p), bool(p.reads_c.any()))
+            )
         return coverages
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from perfmodel.core.gpu import Gpu
 from perfmodel.core.kernel import DEFAULT_GROUP_M, Kernel
-from perfmodel.core.problem import DTYPE_BYTES
+from perfmodel.core.problem import DTYPE_BYTES, Problem
 
 Array = Any  # A float, or a float array.
 Constants = Mapping[str, float]
@@ -37,6 +37,11 @@ class Problems(NamedTuple):
         flags = (dtype == "fp16", layout[0] == "t", layout[1] == "t")
         rest = (in_bytes, out_bytes, gpu.peak_flops(dtype) / 1e6, *flags)
         return cls(m, n, k, batch, *map(float, rest))
+
+    @classmethod
+    def one(cls, p: Problem, gpu: Gpu) -> "Problems":
+        """As plain floats, which are quicker than arrays."""
+        return cls.of(float(p.m), float(p.n), float(p.k), float(p.batch), p.dtype, p.layout, gpu)
 
     @property
     def flop(self) -> Array:
@@ -187,6 +192,14 @@ def problem_features(p: Problems) -> dict[str, Array]:
         **{"a_alignment": a_alignment, "b_alignment": b_alignment, "d_alignment": d_alignment},
         **{"is_fp16": p.is_fp16, "a_row_major": p.a_row_major, "b_row_major": p.b_row_major},
     }
+
+
+_MOST_SWIZZLE = np.array([1.0, 1, 2, 4, 4, 4, 8])
+
+
+def most_swizzle(tiles: Array) -> Array:
+    """The widest band in which CUTLASS walks this many tiles."""
+    return _MOST_SWIZZLE[np.minimum(tiles, 6).astype(np.intp)]
 
 
 def smaller(a: Array, b: Array) -> Array:

@@ -13,6 +13,7 @@ from perfmodel.physics.gemms import (
     Family,
     Kernels,
     Problems,
+    most_swizzle,
     problem_features,
     smaller,
     soft_max,
@@ -62,8 +63,8 @@ CONSTANTS = {
 }
 # For kernels beyond the plain ones.
 _OPTIONS = {
-    "pdl_saving": Constant(0.25, 0.001, 0.9),  # Of the launch.
-    "split_us": Constant(1.2, 0.05, 20),  # For the kernel that adds up the slices of a split k.
+    "pdl_saving": Constant(0.4, 0.001, 0.9),  # Of the launch.
+    "split_us": Constant(0.9, 0.05, 20),  # For the kernel that adds up the slices of a split k.
     "slice_bytes_per_clock": Constant(12, 1, 256),  # For each SM, in that kernel.
     "split_spill": Constant(1.0, 0.05, 4),
     "swapped_store": Constant(1.0, 0.3, 3),
@@ -72,8 +73,10 @@ _OPTIONS = {
 CONSTANTS |= _OPTIONS
 _MIN_STREAM_K_STEPS = 8
 _SMS_PER_GPC = 18
-_KERNEL_FEATURES = ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "pingpong", "stream_k")
-_KERNEL_FEATURES += ("split_k", "swap_ab", "pdl", "swizzle", "store_width", "stages")
+_KERNEL_FEATURES = (
+    *("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "pingpong", "stream_k"),
+    *("split_k", "swap_ab", "pdl", "swizzle", "store_width", "stages"),
+)
 
 
 class Grid(NamedTuple):
@@ -99,6 +102,11 @@ class Grid(NamedTuple):
 def grid(p: Problems, k: Kernels, gpu: Gpu) -> Grid:
     clusters_m = np.ceil(p.m / k.span_m)
     clusters_n = np.ceil(p.n / k.span_n)
+    # Swizzling walks squares of clusters, and pads the grid to whole squares.
+    shorter = np.minimum(clusters_m * k.cluster_m, clusters_n * k.cluster_n)
+    swizzle = np.minimum(k.swizzle, most_swizzle(shorter))
+    clusters_m = np.ceil(clusters_m / swizzle) * swizzle
+    clusters_n = np.ceil(clusters_n / swizzle) * swizzle
     size = k.cluster_size
     tiles = clusters_m * clusters_n * size * (k.split_k * p.batch)
     steps = np.ceil(p.k / (k.tile_k * k.split_k))
@@ -124,7 +132,7 @@ def grid(p: Problems, k: Kernels, gpu: Gpu) -> Grid:
         along_m=along_m,
         sharers=sharers,
         bands=bands,
-        passes=np.maximum(np.minimum(tiles / (p.batch * k.split_k * slots), bands), 1),
+        passes=np.maximum(np.minimum(tiles / (p.batch * k.split_k * slots), bands / swizzle), 1),
         slots=slots,
         active=np.where(splits, units, np.minimum(tiles, slots)),
         rounds=np.where(splits, whole + shared / units, full + (tail > 0)),
@@ -295,7 +303,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
         terms_us=terms_us,
         executed_flop=all_steps * step_flop,
         smem_bytes=all_steps * (read + written),
-        l2_bytes=loads + d_bytes,
+        l2_bytes=loads + d_bytes + 2 * slice_bytes,
         dram_bytes=least_moved,
         tiles=g.tiles,
         slots=g.slots,

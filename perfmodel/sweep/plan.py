@@ -25,6 +25,7 @@ from perfmodel.sweep.tuning import row_jobs
 FORMAT_VERSION = 1
 MAX_JOBS = 2_000_000
 _TRIES_PER_SHAPE = 10_000
+_MOST_KERNELS = 64  # A larger pool is sampled.
 _SIZES: dict[str, dict[str, Any]] = {
     "plain": {},
     "unaligned": {"multiple": 1, "max_gflop": 60},
@@ -110,6 +111,8 @@ def coverage_plan(
         "layouts": [layout],
         "shapes": [group],
     }
+    if len(pool) > _MOST_KERNELS:
+        group["count"], sweep["sample"] = 500, _MOST_KERNELS // 2
     if mode in ("energy", "counters"):
         group["count"] = 400
         sweep["sample"] = 1
