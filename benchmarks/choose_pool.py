@@ -9,7 +9,7 @@ import perfmodel
 from perfmodel.core import schema
 from perfmodel.core.kernel import Kernel
 
-SIZE = 64
+SIZE = 48
 
 
 def chosen(rows: pd.DataFrame) -> list[tuple[Kernel, float]]:

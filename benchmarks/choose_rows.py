@@ -45,7 +45,7 @@ def main() -> None:
         .sample(COUNTER_ROWS, random_state=3),
     }
     for name, plan in plans.items():
-        columns = plan[[*SHAPE, *KERNEL_COLUMNS]].dropna(axis=1, how="all")
+        columns = plan.reindex(columns=[*SHAPE, *KERNEL_COLUMNS]).dropna(axis=1, how="all")
         write_table(columns, resources.PLANS / f"{name}.csv")
 
 

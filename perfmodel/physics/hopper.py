@@ -68,7 +68,13 @@ _OPTIONS = {
     "slice_bytes_per_clock": Constant(12, 1, 256),  # For each SM, in that kernel.
     "split_spill": Constant(1.0, 0.05, 4),
     "swapped_store": Constant(1.0, 0.3, 3),
-    "store_piece_us": Constant(0.02, 0.0005, 1),
+    "store_piece_us": Constant(0.1, 0.0005, 1),
+    # An operand whose rows run along m or n, against one whose rows run along k.
+    "across_fill": Constant(1, 0.05, 8),
+    "across_fill_depth": Constant(1, 0.05, 8),
+    "across_split": Constant(1, 0.05, 8),
+    "own_alignment": Constant(0.7, 0.01, 1),
+    "across_narrow": Constant(0.3, 0.001, 4),  # For a tile under 128 bytes wide.
 }
 CONSTANTS |= _OPTIONS
 _MIN_STREAM_K_STEPS = 8
@@ -176,10 +182,12 @@ def zero_fill_us(
     row_us = row_us * (c["fill_clocks"] * per_byte_us)
     rows_m = (g.clusters_m * k.span_m - p.m) * g.clusters_n
     rows_n = (g.clusters_n * k.span_n - p.n) * g.clusters_m
-    real_rows = p.m * g.clusters_n + p.n * g.clusters_m
+    across_a, across_b = 1 - p.a_row_major, p.b_row_major
+    real_rows = g.clusters_n * (p.m * c["across_fill_depth"] ** across_a)
+    real_rows = real_rows + g.clusters_m * (p.n * c["across_fill_depth"] ** across_b)
     return (
-        rows_m * row_us * (1 + c["fill_thin"] / p.m),
-        rows_n * row_us,
+        rows_m * row_us * ((1 + c["fill_thin"] / p.m) * c["across_fill"] ** across_a),
+        rows_n * row_us * c["across_fill"] ** across_b,
         real_rows * (depth - p.k) * (c["fill_depth_clocks"] * per_byte_us),
     )
 
@@ -201,6 +209,19 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     smem_us = (read + c["smem_write_cost"] * written) / (c["smem_bytes_per_clock"] * clock)
     real_m, real_n = np.minimum(p.m, k.tile_m), np.minimum(p.n, k.tile_n)
     own_rows = real_m / k.cluster_n + real_n / k.cluster_m
+    across_a, across_b = 1 - p.a_row_major, p.b_row_major
+    if np.count_nonzero(across_a + across_b):
+        # The two operands' rows then differ in alignment, and each pays for its own.
+        share_a = real_m / k.cluster_n / own_rows
+        for_a = share_a * c["across_split"] ** across_a
+        for_b = (1 - share_a) * c["across_split"] ** across_b
+        a_rows, b_rows, blend = common["a_alignment"], common["b_alignment"], c["own_alignment"]
+        split_sector, split_line = (
+            worst + blend * (for_a * (a_rows < size) + for_b * (b_rows < size) - worst)
+            for worst, size in ((split_sector, 32), (split_line, 128))
+        )
+        narrow = across_a * np.maximum(64 - k.tile_m, 0) + across_b * np.maximum(64 - k.tile_n, 0)
+        own_rows = own_rows + c["across_narrow"] * narrow
     tma_cost = 1 + c["tma_split_sector"] * split_sector + c["tma_split_line"] * split_line
     tma_us = own_rows * depth_bytes * (tma_cost / (c["tma_bytes_per_clock"] * clock))
     wait_us = c["load_latency_us"] / k.stages
@@ -291,6 +312,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
         "merged_share": merged / loads,
         "store_to_mainloop": store_us / mainloop_us,
         "stride_remainder": remainder,
+        **{"active": g.active, "split_sector": split_sector, "split_line": split_line},
         "skewed": g.skewed,
         "skew_share": skew / reads,
         "drift": drift,
@@ -313,5 +335,6 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     )
 
 
-_ABSENT = {name: constant.guess for name, constant in _OPTIONS.items()} | {"store_piece_us": 0.0}
+_ABSENT = {name: constant.guess for name, constant in _OPTIONS.items()}
+_ABSENT |= {"store_piece_us": 0.0, "across_narrow": 0.0, "own_alignment": 0.0}
 FAMILY = Family(CONSTANTS, estimate, _ABSENT)
