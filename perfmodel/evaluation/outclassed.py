@@ -1,4 +1,4 @@
-"""Finds the kinds of kernel that default advice can skip, as another kind is always faster."""
+"""Finds the kinds of kernel that default advice can skip, as they add next to nothing."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from perfmodel.models.fitted import Fitted
 from perfmodel.models.part import Part
 from perfmodel.models.samples import Samples
 
-_LEAST_WINS = 0.02
+_LEAST_GAIN = 0.01  # As a geometric mean over the shapes.
 _SHAPES = 200
 
 
@@ -28,8 +28,12 @@ def mark_outclassed(fitted: Fitted, measured: list[Samples]) -> Fitted:
         costs = pool.costs(shapes.to_numpy(np.float64).T, Goal(), top=1)
         own = np.array([route.part is part for route in pool.routes])
         rivals = ~own & [route.part.family != "library" for route in pool.routes]
-        wins = costs[:, own].min(axis=1) <= costs[:, rivals].min(axis=1, initial=np.inf)
-        return replace(coverage, outclassed=bool(wins.mean() < _LEAST_WINS))
+        with_it, without = (
+            costs[:, some].min(axis=1, initial=np.inf) for some in (own | rivals, rivals)
+        )
+        usable = np.isfinite(with_it)
+        gain = np.log(without[usable] / with_it[usable]).sum()
+        return replace(coverage, outclassed=bool(gain < _LEAST_GAIN * usable.sum()))
 
     parts = [replace(p, coverage=[marked(p, c) for c in p.coverage]) for p in fitted.parts]
     return replace(fitted, parts=parts)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from operator import le
 
 import numpy as np
 
@@ -35,9 +36,12 @@ class Range:
 
     def excess(self, p: Problems) -> Array:
         """The factor by which a problem lies outside: 1 inside."""
+        sizes = _extents(p)
+        if isinstance(p.m, float) and all(map(le, (*self.low, *sizes), (*sizes, *self.high))):
+            return 1.0
         factors = [
             factor
-            for x, low, high in zip(_extents(p), self.low, self.high, strict=True)
+            for x, low, high in zip(sizes, self.low, self.high, strict=True)
             for factor in (low / x, x / high)
         ]
         if isinstance(p.m, float):
@@ -46,7 +50,9 @@ class Range:
 
     def trust(self, p: Problems) -> Array:
         """The weight of the trees' correction."""
-        return 1 - smaller(np.log(self.excess(p)) / _FADE_LOG, 1.0)
+        excess = self.excess(p)
+        log = math.log(excess) if isinstance(excess, float) else np.log(excess)
+        return 1 - smaller(log / _FADE_LOG, 1.0)
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class Coverage:
     aligned_only: list[bool]  # For each kernel: whether it answers only for aligned rows.
     range: Range
     reads_c: bool = False  # Whether any row has a beta other than 0.
-    outclassed: bool = False  # Another part is faster on nearly every shape.
+    outclassed: bool = False  # Beside the other parts' kernels, these gain next to nothing.
 
     @property
     def batched(self) -> bool:

@@ -16,7 +16,7 @@ from perfmodel.physics.roofline import roofline_us
 # Where a part's knowledge comes from. Predictions repeat it in their `basis` column.
 MEASURED, TRANSFERRED, ROOFLINE = "measured", "transferred", "roofline estimate"
 # A stage's trees correct only the kernels within its margin of the last place asked for.
-_STAGES = (1.25, slice(50)), (1.03, slice(50, None))
+_STAGES = (1.2, slice(50)), (1.03, slice(50, None))
 _MIN_PLACES = 5  # So that asking for fewer kernels does not change which is first.
 _MIN_TO_SHORTLIST = 10
 

@@ -207,5 +207,9 @@ def smaller(a: Array, b: Array) -> Array:
     return min(a, b) if isinstance(a, float) and isinstance(b, float) else np.minimum(a, b)
 
 
+def any_of(x: Array) -> bool:
+    return bool(x if isinstance(x, float) else x.any())
+
+
 def rounded_up(x: Array) -> Array:
     return float(math.ceil(x)) if isinstance(x, float) else np.ceil(x)

@@ -13,6 +13,7 @@ from perfmodel.physics.gemms import (
     Family,
     Kernels,
     Problems,
+    any_of,
     most_swizzle,
     problem_features,
     smaller,
@@ -66,8 +67,6 @@ _OPTIONS = {
     "pdl_saving": Constant(0.4, 0.001, 0.9),  # Of the launch.
     "split_us": Constant(0.9, 0.05, 20),  # For the kernel that adds up the slices of a split k.
     "slice_bytes_per_clock": Constant(12, 1, 256),  # For each SM, in that kernel.
-    "split_spill": Constant(1.0, 0.05, 4),
-    "swapped_store": Constant(1.0, 0.3, 3),
     "store_piece_us": Constant(0.1, 0.0005, 1),
     # An operand whose rows run along m or n, against one whose rows run along k.
     "across_fill": Constant(1, 0.05, 8),
@@ -79,6 +78,7 @@ _OPTIONS = {
 CONSTANTS |= _OPTIONS
 _MIN_STREAM_K_STEPS = 8
 _SMS_PER_GPC = 18
+_SPILL_COST = 0.7  # Of slices that outgrow half of L2, and go to DRAM.
 _KERNEL_FEATURES = (
     *("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "pingpong", "stream_k"),
     *("split_k", "swap_ab", "pdl", "swizzle", "store_width", "stages"),
@@ -210,7 +210,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     real_m, real_n = np.minimum(p.m, k.tile_m), np.minimum(p.n, k.tile_n)
     own_rows = real_m / k.cluster_n + real_n / k.cluster_m
     across_a, across_b = 1 - p.a_row_major, p.b_row_major
-    if np.count_nonzero(across_a + across_b):
+    if any_of(across_a + across_b):
         # The two operands' rows then differ in alignment, and each pays for its own.
         share_a = real_m / k.cluster_n / own_rows
         for_a = share_a * c["across_split"] ** across_a
@@ -235,8 +235,8 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     uneven = (remainder == 0) | (g.rounds <= 1)
     largest = real_m * real_n / area
     stored = np.where(uneven, largest, filled)
-    stored_bytes = area * (p.out_bytes + (4 - p.out_bytes) * k.is_split)
-    store_us = stored_bytes * c["swapped_store"] ** k.swap_ab / (c["store_bytes_per_clock"] * clock)
+    byte_us = 1 / (c["store_bytes_per_clock"] * clock)
+    store_us = area * np.where(k.is_split, 4 * byte_us, p.out_bytes * byte_us)
     store_us = store_us * (1 + c["store_split_sector"] * split_output * stored) + c["tile_us"]
     # Pieces narrower than 32 cost a barrier each, beyond those of full pieces.
     store_us = store_us + c["store_piece_us"] * k.extra_pieces
@@ -280,9 +280,9 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     # A split k's slices are written in fp32, and read again by a kernel that adds them up.
     slice_bytes = k.is_split * k.split_k * (4 * p.m * p.n * p.batch)
     adding_us = slice_bytes / (c["slice_bytes_per_clock"] * clock * gpu.sm_count)
-    adding_us = adding_us * (1 + c["split_spill"] * miss_share(slice_bytes, gpu, 0.5))
+    adding_us = adding_us * (1 + _SPILL_COST * (slice_bytes > gpu.l2_mb * 2**19))
     reduce_us = reduce_us + adding_us + k.is_split * c["split_us"]
-    launch_us = c["launch_us"] * (1 - c["pdl_saving"] * k.pdl)
+    launch_us = c["launch_us"] - (c["launch_us"] * c["pdl_saving"]) * k.pdl
     overlapped_us = soft_max(c["overlap"], sm_us, supply_us, dram_us)
     time_us = overlapped_us + store_us + reduce_us + launch_us
 

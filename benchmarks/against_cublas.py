@@ -1,0 +1,53 @@
+"""The pool and the shipped models' advice against cuBLAS's default, on shapes that train nothing.
+
+The rows are those of the `fresh` plan, in benchmarks/checks.
+"""
+
+from pathlib import Path
+
+import pandas as pd
+
+import perfmodel
+from perfmodel import backends
+from perfmodel.core import schema
+from perfmodel.evaluation.metrics import geometric_mean
+from perfmodel.sweep.tuning import row_jobs
+
+SHAPE = ["m", "n", "k"]
+
+
+def summary(speed: pd.Series) -> str:
+    return (
+        f"{geometric_mean(speed):.3f}x, from {speed.min():.2f}x to {speed.max():.2f}x; "
+        f"over 2% faster on {(speed > 1.02).sum()}, over 5% slower on {(speed < 1 / 1.05).sum()}"
+    )
+
+
+def score(rows: pd.DataFrame) -> None:
+    model = perfmodel.load(rows["gpu"].iloc[0])
+    library = rows[rows["backend"] == "cublas"].set_index(SHAPE)["runtime_us"]
+    jobs = row_jobs(rows, "runtime")
+    measured = dict(zip((job.key for job in jobs), rows["runtime_us"], strict=True))
+    plain = set(backends.get("cutlass").pool())
+    print(f"{model.gpu.name}, {len(library)} shapes")
+    for title, kept in (
+        ("the best CUTLASS kernel", rows["backend"] == "cutlass"),
+        ("the best of the 64 plain ones", [job.key[2] in plain for job in jobs]),
+    ):
+        best = rows[kept].groupby(SHAPE)["runtime_us"].min()
+        print(f"  {title}: {summary((library / best).dropna())}")
+    for title, backend in ("the first CUTLASS advice", "cutlass"), ("the first advice", None):
+        picks = model.advise_table(library.index.to_frame(index=False), top=1, backend=backend)
+        times = [measured[job.key] for job in row_jobs(picks, "runtime")]
+        print(f"  {title}: {summary(library / times)}")
+    print(f"  it leaves cuBLAS on {(picks['backend'] != 'cublas').sum()}")
+    speed = library / times
+    by_length = speed.groupby(pd.cut(library, [0, 8, 32, float("inf")]), observed=True)
+    for interval, group in by_length:
+        print(f"  where cuBLAS takes {interval} us, {len(group)}: {geometric_mean(group):.3f}x")
+
+
+if __name__ == "__main__":
+    for path in sorted(Path(__file__).with_name("checks").glob("*_fresh.parquet")):
+        table = schema.normalize(perfmodel.read_table(path))
+        score(table[schema.succeeded(table)])
