@@ -37,11 +37,14 @@ def score(rows: pd.DataFrame) -> None:
         best = rows[kept].groupby(SHAPE)["runtime_us"].min()
         print(f"  {title}: {summary((library / best).dropna())}")
     for title, backend in ("the first CUTLASS advice", "cutlass"), ("the first advice", None):
-        picks = model.advise_table(library.index.to_frame(index=False), top=1, backend=backend)
-        times = [measured[job.key] for job in row_jobs(picks, "runtime")]
-        print(f"  {title}: {summary(library / times)}")
+        ranked = model.advise_table(library.index.to_frame(index=False), backend=backend)
+        ranked["runtime_us"] = [measured.get(job.key) for job in row_jobs(ranked, "runtime")]
+        picks = ranked.dropna(subset="runtime_us").drop_duplicates(SHAPE).set_index(SHAPE)
+        speed = library / picks["runtime_us"]
+        print(f"  {title}: {summary(speed)}")
+        if later := (picks["rank"] > 1).sum():
+            print(f"    on {later}, the first pick has no row, and the next stands in for it")
     print(f"  it leaves cuBLAS on {(picks['backend'] != 'cublas').sum()}")
-    speed = library / times
     by_length = speed.groupby(pd.cut(library, [0, 8, 32, float("inf")]), observed=True)
     for interval, group in by_length:
         print(f"  where cuBLAS takes {interval} us, {len(group)}: {geometric_mean(group):.3f}x")

@@ -10,7 +10,6 @@ import pandas as pd
 
 import perfmodel
 from perfmodel import resources
-from perfmodel.evaluation.training import borrow_power
 
 OURS = ("h200", "h100")
 PUBLIC = {
@@ -39,8 +38,6 @@ def main() -> None:
     for gpu in arguments.gpus or [*OURS, *(PUBLIC if arguments.public else ())]:
         data = resources.DATASETS / gpu if gpu in OURS else public_rows(gpu, arguments.public)
         model = perfmodel.train(data)
-        if gpu == "h100":  # It has no power rows of its own for CUTLASS and cuBLAS.
-            model = perfmodel.Model(borrow_power(model.fitted, perfmodel.load("h200").fitted))
         model.save(resources.MODELS / f"{gpu}.model")
         print(model, end="\n\n", flush=True)
 

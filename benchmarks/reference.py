@@ -46,9 +46,9 @@ def score_model(gpu: str, path: Path) -> None:
 
 def main() -> None:
     energy = ["power_w", "energy_j"]
-    first = resources.DATASETS / "h200" / "energy.parquet"
-    compare("h200 repeat", CHECKS / "h200_energy_repeat.parquet", first, energy)
     for gpu in ("h100", "h200"):
+        first = resources.DATASETS / gpu / "energy.parquet"
+        compare(f"{gpu} repeat", CHECKS / f"{gpu}_energy_repeat.parquet", first, energy)
         timed = CHECKS / f"{gpu}_runtime.parquet"
         compare(f"{gpu} repeat", CHECKS / f"{gpu}_runtime_repeat.parquet", timed, ["runtime_us"])
         for folder in map(Path, sys.argv[1:]):

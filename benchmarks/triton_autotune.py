@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 import perfmodel
-from perfmodel.evaluation.metrics import geometric_mean
+from benchmarks.autotune_summary import summary
 from perfmodel.io.tables import write_table
 from perfmodel.sweep.shapes import Ranges, Sizes, log_uniform
 
@@ -114,17 +114,8 @@ def main() -> None:
         for i, layer in enumerate(layers)
         for top, (seconds, kernel, chosen) in searches.items()
     ]
-    table = pd.DataFrame(rows)
-    write_table(table, arguments.output)
-    every = table[table["top"].isna()]
-    print(f"{len(CONFIGS)} configurations, {len(layers)} shapes: {searches[None][0]:.1f} s")
-    for top, picks in table.groupby("top"):
-        share = every["runtime_us"].to_numpy() / picks["runtime_us"].to_numpy()
-        seconds = picks["tuning_s"].iloc[0]
-        print(
-            f"top={top:.0f}: {seconds:.1f} s, {seconds / searches[None][0]:.1%} of the time, "
-            f"{geometric_mean(share):.1%} of the speed, {share.min():.1%} at worst"
-        )
+    write_table(pd.DataFrame(rows), arguments.output)
+    print(summary(pd.DataFrame(rows)))
 
 
 if __name__ == "__main__":
