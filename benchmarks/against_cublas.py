@@ -1,6 +1,6 @@
 """The pool and the shipped models' advice against cuBLAS's default, on shapes that train nothing.
 
-The rows are those of the `fresh` plan, in benchmarks/checks.
+The rows, in benchmarks/checks, are of the `fresh` plan, thinned to 64 kernels a shape.
 """
 
 from pathlib import Path
@@ -53,4 +53,5 @@ def score(rows: pd.DataFrame) -> None:
 if __name__ == "__main__":
     for path in sorted(Path(__file__).with_name("checks").glob("*_fresh.parquet")):
         table = schema.normalize(perfmodel.read_table(path))
-        score(table[schema.succeeded(table)])
+        counts = table.groupby(SHAPE)["m"].transform("size")  # A sweep may end inside a shape.
+        score(table[schema.succeeded(table) & (counts == counts.max())])

@@ -11,7 +11,7 @@ import pandas as pd
 import perfmodel
 from perfmodel import resources
 
-OURS = ("h200", "h100")
+OURS = {"h100": "h200", "h200": "h100"}  # Each with its sibling.
 PUBLIC = {
     "a100": ["aiconfigurator/a100_sxm_sglang_0.5.10.parquet"],
     "b200": ["aiconfigurator/b200_sxm_vllm_0.22.0.parquet"],
@@ -36,8 +36,12 @@ def main() -> None:
     parser.add_argument("--public", type=Path)
     arguments = parser.parse_args()
     for gpu in arguments.gpus or [*OURS, *(PUBLIC if arguments.public else ())]:
-        data = resources.DATASETS / gpu if gpu in OURS else public_rows(gpu, arguments.public)
-        model = perfmodel.train(data)
+        if gpu in OURS:
+            model = perfmodel.train(
+                resources.DATASETS / gpu, sibling=resources.DATASETS / OURS[gpu]
+            )
+        else:
+            model = perfmodel.train(public_rows(gpu, arguments.public))
         model.save(resources.MODELS / f"{gpu}.model")
         print(model, end="\n\n", flush=True)
 

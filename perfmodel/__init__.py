@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from perfmodel.model import Model, evaluate, load, report, train
     from perfmodel.workloads.reading import read_workload
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Kernel",
     "Model",

@@ -250,9 +250,13 @@ def train(
     gpu: str | Path | None = None,
     learner: str = "boosted",
     base: AnyModel | None = None,
+    sibling: Data | Sequence[Data] | None = None,
 ) -> Model:
-    """Fits a model on tables, files or folders of measurements, optionally starting from `base`."""
-    dataset = training.read_data(data, gpu)
+    """Fits a model on tables, files or folders of measurements.
+
+    It may start from a `base`, or also learn from the rows of a `sibling` card with the same chip.
+    """
+    dataset = training.with_sibling(training.read_data(data, gpu), sibling)
     with show_progress() as progress:
         return Model(training.fit(dataset, learner, _fitted(base), progress))
 
@@ -264,10 +268,11 @@ def evaluate(
     gpu: str | Path | None = None,
     learner: str = "boosted",
     base: AnyModel | None = None,
+    sibling: Data | Sequence[Data] | None = None,
 ) -> pd.DataFrame:
     """Errors beside the baselines: of `model` on these rows, or else cross-validated by shape."""
     given = _fitted(model)
-    dataset = training.read_data(data, given.gpu if given else gpu)
+    dataset = training.with_sibling(training.read_data(data, given.gpu if given else gpu), sibling)
     with show_progress() as progress:
         if given:
             return reports.score_model(given, dataset)

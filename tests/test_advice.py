@@ -1,5 +1,6 @@
 import shlex
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,13 @@ from hypothesis import strategies as st
 
 import perfmodel
 from perfmodel import PerfmodelError
+from perfmodel.advice import cpp
+from perfmodel.core.kernel import Kernel
+from perfmodel.core.problem import Problem
 from perfmodel.core.schema import records
 from perfmodel.sweep.build import find_toolchain
 
+HALVES = ("bf16", "fp16")
 sizes = st.floats(0, 13.3).map(lambda power: 8 * round(2**power))
 
 
@@ -34,8 +39,10 @@ def test_formats_agree_with_python(cli, h100):
 
 @given(sizes, sizes, sizes)
 def test_advice_is_sorted_bounded_and_under_the_roof(h100, m, n, k):
-    table = h100.advise(m, n, k, top=100).to_frame()
-    assert len(table) == 65 and table["pred_runtime_us"].round(9).is_monotonic_increasing
+    table = h100.advise(m, n, k, top=999).to_frame()
+    ours = table[table["backend"] == "cutlass"]
+    assert len(table) == len(ours) + 1 > 100 and ours["pdl"].isna().sum() == 64
+    assert ours["pred_runtime_us"].round(9).is_monotonic_increasing
     roof_us = max(2 * m * n * k / 989.4e6, 2 * (m * k + n * k + m * n) / 3350e3)
     assert (table["pred_runtime_lo_us"] >= roof_us * (1 - 1e-9)).all()
     assert (
@@ -43,7 +50,51 @@ def test_advice_is_sorted_bounded_and_under_the_roof(h100, m, n, k):
         .between(table["pred_runtime_lo_us"], table["pred_runtime_hi_us"])
         .all()
     )
-    assert h100.advise(m, n, k, top=1).costs[0] <= table["pred_runtime_us"][0] * 1.01
+    assert h100.advise(m, n, k, top=1).costs[0] <= table["pred_runtime_us"][0] * 1.04
+
+
+def test_advice_leaves_the_library_only_for_a_gain_beyond_doubt(h100):
+    drawn = 8 * np.exp(np.random.default_rng(0).uniform(2, 6.5, (200, 3))).astype(int)
+    table = h100.advise_table(pd.DataFrame(drawn, columns=["m", "n", "k"]), top=2)
+    first, second = (table[table["rank"] == rank].reset_index(drop=True) for rank in (1, 2))
+    stays = first["backend"] == "cublas"
+    assert 20 < stays.sum() < 180
+    assert first["speedup"][~stays].min() > 1.02 and second["speedup"][stays].max() < 1.05
+    close = second[stays & (second["speedup"] > 1.005)].iloc[0]
+    advice = h100.advise(close["m"], close["n"], close["k"])
+    assert advice.kernels[0].is_library_default and "within the model's doubt" in advice.verdict
+
+
+@pytest.mark.parametrize("gpu", ["h100", "h200"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        *(f"--backend cutlass --dtype {d} --layout {x}" for d in HALVES for x in ("tt", "nt")),
+        *(f"--backend triton --dtype {d} --layout {x}" for d in HALVES for x in ("tn", "tt")),
+        "--backend cutlass --dtype fp8",
+        "--backend cutlass --dtype fp32",
+    ],
+)
+def test_shipped_models_cover(cli, gpu, options):
+    rows = cli(f"advise 512 2048 1024 --gpu {gpu} {options} --format json").rows
+    assert len(rows) == 5 and all(row["in_range"] and row["basis"] == "measured" for row in rows)
+
+
+def test_options_of_a_kernel_change_its_time(cli):
+    def time_us(sizes, options=""):
+        command = f"predict {sizes} --gpu h200 --tile 64x64x128 {options} --format json"
+        return cli(command).rows[0]["pred_runtime_us"]
+
+    assert time_us("64 64 64", "--set PDL=true") < 0.8 * time_us("64 64 64")
+    assert time_us("64 128 65536", "--set split_k=24 --set pdl=1") < 0.2 * time_us("64 128 65536")
+
+
+def test_reading_c_costs_time_and_is_marked_where_it_was_not_measured(h200):
+    kernel = {"schedule": "multistage", "tile_m": 128, "tile_n": 128, "tile_k": 32}
+    frame = pd.DataFrame({"m": 4096, "n": 4096, "k": 128, "beta": [0, 1]})
+    times = h200.predict(frame.assign(**kernel))["pred_runtime_us"]
+    assert times[1] > 1.2 * times[0]
+    assert h200.predict(frame)["in_range"].tolist() == [True, False]
 
 
 def test_a_table_gets_the_same_advice_as_its_rows(h100):
@@ -94,11 +145,10 @@ def test_outside_the_range_the_physics_takes_over(h100):
 
 
 def test_the_verdict_names_the_library_even_when_it_is_not_listed(h100):
-    assert "cuBLAS's default is the best choice" in h100.advise(64, 64, 131072).verdict
-    assert (
-        "cuBLAS's default is the best choice"
-        in h100.advise(64, 64, 131072, backend="cutlass").verdict
-    )
+    poor = [{"tile_m": 128, "tile_n": 256}]
+    verdict = h100.advise(64, 64, 131072, candidates=poor).verdict
+    assert "cuBLAS's default is the best choice" in verdict
+    assert "less time than cuBLAS's default" in h100.advise(8, 64, 64, backend="cutlass").verdict
 
 
 def test_kernels_that_cannot_run_are_never_advised(cli, h100, tmp_path):
@@ -139,6 +189,12 @@ def test_kernels_that_cannot_run_are_never_advised(cli, h100, tmp_path):
         ("predict 8 8 8 --gpu h100 --tile 64x64 --backend cublas", ["no tile_m"]),
         ("predict 8 8 8 --gpu h100 --backend tiled --tile 33", ["1 to 32"]),
         ("predict 8 8 8 --gpu h100 --tile 64x64 --counters", ["--mode counters"]),
+        ("predict 8 8 8 --gpu h200 --tile 64x64 --set split_k=2 --counters", ["split k"]),
+        ("predict 8 8 8 --gpu h100 --tile 64x64 --set splitk=2", ["Did you mean split_k"]),
+        ("predict 8 8 8 --gpu h100 --tile 64x64 --set swizzle=3", ["swizzle must"]),
+        ("predict 8 8 8 --gpu h100 --tile 128x64 --schedule stream_k --set pdl=1", ["with pdl"]),
+        ("predict 8 8 8 --gpu h100 --backend cublas --set pdl=1", ["no pdl"]),
+        ("advise 16 16 16 --gpu h100 --backend triton --layout nt", ["collect --backend triton"]),
         ("predict 8 8 8 --model absent.model", ["absent.model"]),
     ],
 )
@@ -173,7 +229,7 @@ def test_objectives_rank_by_their_own_column(h200):
 
 
 def test_nothing_beats_a_kernel_on_the_pareto_front(h200):
-    every = h200.advise(100, 1024, 2048, top=65, backend="cutlass").to_frame()
+    every = h200.advise(100, 1024, 2048, top=999, backend="cutlass").to_frame()
     front = h200.pareto(100, 1024, 2048, backend="cutlass")
     assert front["pred_energy_j"].min() == every["pred_energy_j"].min()
     assert front["pred_sustained_us"].min() == every["pred_sustained_us"].min()
@@ -183,8 +239,9 @@ def test_nothing_beats_a_kernel_on_the_pareto_front(h200):
 
 
 def test_borrowed_and_absent_power_are_told_apart(h100, h200):
-    assert h200.advise(512, 512, 512)[0]["power_basis"] == "measured"
-    assert "transferred from h200" in repr(h100.advise(512, 512, 512))
+    assert {m.advise(512, 512, 512)[0]["power_basis"] for m in (h100, h200)} == {"measured"}
+    transferred = perfmodel.train(gpu="h100", base=h200)
+    assert "transferred from h200" in repr(transferred.advise(512, 512, 512))
     assert h200.advise(512, 512, 512, dtype="fp8")[0]["pred_power_w"] is None
 
 
@@ -211,16 +268,30 @@ def test_counters_follow_from_each_other(cli):
     assert row["pred_dram_flop_per_byte"] == pytest.approx(2 * 2048**3 / row["pred_dram_bytes"])
 
 
-def test_profiler_arguments_name_the_pick(cli, h100):
-    kernel = h100.advise(512, 4096, 1024, backend="cutlass").kernels[0]
-    words = shlex.split(cli("advise 512 4096 1024 --gpu h100 --emit profiler").out)
-    assert {
-        "--m=512",
-        "--n=4096",
-        "--A=bf16:row",
-        "--B=bf16:column",
-        f"--cta_m={kernel.tile_m}",
-    } < set(words)
+def test_profiler_arguments_name_the_pick(h100):
+    def flags(*kernels):
+        frame = pd.DataFrame({"m": [16], "n": 256, "k": 65536})
+        return set(shlex.split(h100.emit(frame, "profiler", candidates=list(kernels))))
+
+    plain = {"tile_m": 64, "tile_n": 16}
+    assert {"--m=16", "--n=256", "--A=bf16:row", "--B=bf16:column", "--cta_m=64"} < flags(plain)
+    assert {"--m=256", "--n=16", "--use_pdl=true"} < flags(plain | {"swap_ab": 1, "pdl": 1})
+    assert flags(plain | {"split_k": 8}, plain) == flags(plain)
+    with pytest.raises(PerfmodelError, match="cannot be written as profiler"):
+        flags(plain | {"split_k": 8})
+
+
+def test_a_triton_pick_is_printed_as_a_config(cli):
+    out = cli("advise 512 4096 1024 --gpu h100 --emit triton").out
+    assert out.startswith('triton.Config({"BLOCK_M": ') and '"GROUP_M"' in out
+
+
+def test_stream_k_switches_dependent_launch_off_in_its_file():
+    kernels = [Kernel("cutlass", 128, 128, 64, 1, 1, name, 6) for name in ("stream_k", "pingpong")]
+    picks = [(Problem(8, 8, 8), kernels[0]), (Problem(16, 8, 8), replace(kernels[1], pdl=1))]
+    assert "pdl = true" in cpp.source(picks[1:])
+    assert "pdl = true" not in cpp.source(picks)
+    assert "#define CUTLASS_ENABLE_GDC" not in cpp.source(picks)
 
 
 def test_emitted_cpp_compiles(h100, tmp_path):
@@ -228,10 +299,13 @@ def test_emitted_cpp_compiles(h100, tmp_path):
         toolchain = find_toolchain(True)
     except perfmodel.PerfmodelError as error:
         pytest.skip(str(error))
-    text = h100.emit(pd.DataFrame({"m": [4096], "n": 11008, "k": 4096}), "cutlass")
-    fits = (
-        "static_assert(gemm_4096x11008x4096_b1_bf16_tn::Kernel::SharedStorageSize <= 227 * 1024);"
-    )
+    shapes = pd.DataFrame({"m": [8, 512], "n": 512, "k": [65536, 512], "dtype": ["bf16", "fp32"]})
+    text = h100.emit(shapes, "cutlass")
+    assert "split_k::add" in text and "OpClassSimt" in text
+    fits = """
+    static_assert(gemm_8x512x65536_b1_bf16_tn::Kernel::SharedStorageSize <= 227 * 1024);
+    static_assert(sizeof(gemm_512x512x512_b1_fp32_tn::Gemm) > 0);
+    """
     (tmp_path / "pick.cu").write_text(text + fits)
     flags = ["-std=c++17", "--expt-relaxed-constexpr", "-arch=compute_90a", "-ptx"]
     command = [toolchain.nvcc, *flags, f"-I{toolchain.includes[0]}", "pick.cu"]

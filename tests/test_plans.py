@@ -1,19 +1,29 @@
 import pandas as pd
 import pytest
 
-from perfmodel import PerfmodelError, resources
+from perfmodel import PerfmodelError, backends, resources
 from perfmodel.core.gpu import find_gpu
-from perfmodel.core.schema import problems
+from perfmodel.core.schema import kernels, normalize, problems
 from perfmodel.sweep.plan import coverage_plan, read_plan
 
 H100 = find_gpu("h100")
 
 
 @pytest.mark.parametrize("gpu", ["h100", "h200"])
-@pytest.mark.parametrize("name", ["runtime", "cublas", "tiled", "fp16", "triton", "multistage"])
+@pytest.mark.parametrize("name", ["runtime", "tiled", "fp16"])
 def test_the_plans_still_give_the_measured_shapes(gpu, name):
     rows = pd.read_parquet(resources.DATASETS / gpu / f"{name}.parquet")
     assert set(problems(rows)) == {job.problem for job in read_plan(name).jobs(H100)}
+
+
+@pytest.mark.parametrize("gpu", ["h100", "h200"])
+@pytest.mark.parametrize("name", ["cublas", "pool", "layouts", "triton", "multistage"])
+def test_a_sweep_that_was_cut_short_holds_only_its_plans_jobs(gpu, name):
+    rows = normalize(pd.read_parquet(resources.DATASETS / gpu / f"{name}.parquet"))
+    jobs = read_plan(name).jobs(H100)
+    assert set(problems(rows)) <= {job.problem for job in jobs}
+    planned = {backends.resolve(k, d, H100) for k, d in {(j.kernel, j.problem.dtype) for j in jobs}}
+    assert set(kernels(rows)[0]) <= planned
 
 
 def test_a_plan_for_one_missing_combination():

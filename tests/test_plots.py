@@ -52,13 +52,10 @@ def test_the_other_figures_show_the_models_numbers(h200, measurements):
     assert [line.get_xdata()[0] for line in ax.lines[2:]] == [11 * 128, 22 * 128]
     ax = plots.tile_map(h200, m=[8], n=[1024], ax=detached_axes())
     best = h200.advise(8, 1024, 4096, backend="cutlass").kernels[0]
-    assert ax.texts[0].get_text() == f"{best.tile_m}x{best.tile_n}"
-    assert (
-        len(
-            plots.energy_front(h200, 512, 512, 512, ax=detached_axes()).collections[0].get_offsets()
-        )
-        == 65
-    )
+    assert best.swap_ab and ax.texts[0].get_text() == f"{best.tile_n}x{best.tile_m}"
+    assert len(
+        plots.energy_front(h200, 512, 512, 512, ax=detached_axes()).collections[0].get_offsets()
+    ) == len(h200.advise(512, 512, 512, top=999))
     widths = [
         bar.get_width()
         for bar in plots.feature_importance(h200, top=99, ax=detached_axes()).patches

@@ -40,10 +40,25 @@ def test_it_keeps_the_best_and_the_unknown_and_drops_what_cannot_fit(model):
         assert prune(model, [too_large]) == [too_large]
 
 
-def test_a_model_without_triton_rows_says_so(h100):
+def test_a_group_size_is_judged_by_its_measured_twin(model):
+    configs = [config(*tile, GROUP_M=group) for tile in TILES for group in (4, 8)]
+    assert prune(model, configs, top=1) == configs[-2:]
+
+
+def test_a_shipped_model_prunes_a_whole_grid(h100):
+    configs = [
+        config(m, n, stages) for m in (16, 64, 128) for n in (32, 128) for stages in (2, 3, 4)
+    ]
+    kept = prune(h100, configs, top=2)
+    assert [(c.kwargs["bm"], c.kwargs["bn"]) for c in kept] == [(128, 128)] * 2
+
+
+def test_a_model_without_triton_rows_says_so():
     configs = [config(*tile) for tile in TILES]
     with pytest.warns(UserWarning, match="keeps all that fit"):
-        assert prune(h100, [*configs, config(256, 256, stages=4)], top=1) == configs
+        assert (
+            prune(perfmodel.load("b200"), [*configs, config(256, 256, stages=5)], top=1) == configs
+        )
 
 
 def test_a_wrong_name_is_refused(model):

@@ -8,10 +8,11 @@ import pytest
 from conftest import DATA
 
 import perfmodel
-from perfmodel import PerfmodelError
+from perfmodel import PerfmodelError, resources
+from perfmodel.core.schema import problems
 from perfmodel.evaluation.metrics import pick_shares
 from perfmodel.evaluation.training import read_data
-from perfmodel.models import learners
+from perfmodel.models import fitting, learners
 from perfmodel.models.trees import Tree, Trees
 
 
@@ -90,6 +91,28 @@ def test_a_base_needs_few_rows_or_none(cli, measurements):
     scores = perfmodel.evaluate(measurements.iloc[8 * 65 :], model="few.model")
     assert scores["mean_error"][0] < 0.07
     cli("train --base h100 --gpu a100 -o other.model").refused("architecture")
+
+
+def test_a_siblings_rows_teach_but_never_show_a_held_out_shape(cli, monkeypatch):
+    own, other = (
+        pd.read_parquet(resources.DATASETS / gpu / "cublas.parquet").query("dtype == 'fp8'")[:count]
+        for gpu, count in (("h100", 40), ("h200", 200))
+    )
+    taught, fit = [], fitting.fit_runtime
+
+    def spy(samples, learner, base, same_arch, sibling):
+        taught.append([set(problems(rows.frame)) for rows in (samples, sibling)])
+        return fit(samples, learner, base, same_arch, sibling)
+
+    monkeypatch.setattr(fitting, "fit_runtime", spy)
+    own.to_parquet("own.parquet")
+    other.to_parquet("other.parquet")
+    assert cli("train own.parquet --sibling other.parquet -o own.model").code == 0
+    assert [len(mine) for mine, _ in taught] == [32] * 5 + [40]
+    assert all(theirs & set(problems(own)) == mine and len(theirs) > 190 for mine, theirs in taught)
+    assert perfmodel.load("own.model").predict(own)["in_range"].all()
+    cli("train own.parquet --sibling own.parquet -o x.model").refused("no such card")
+    cli("train own.parquet --sibling other.parquet --base h200 -o x.model").refused("not both")
 
 
 def test_failed_rows_never_train(measurements):

@@ -12,6 +12,9 @@ from perfmodel.cli.output import note, printable, show
 if TYPE_CHECKING:
     import pandas as pd
 
+Sibling = Annotated[
+    list[Path] | None, Option(help="Rows of another card with the same chip, to learn from too.")
+]
 Base = Annotated[str | None, Option(help="A shipped GPU's model, or a model file, to start from.")]
 DataGpu = Annotated[
     str | None, Option("--gpu", help="The card's name or description, if the rows do not name it.")
@@ -59,6 +62,7 @@ def train(
     gpu: DataGpu = None,
     learner: options.LearnerName = Learner.boosted,
     base: Base = None,
+    sibling: Sibling = None,
     form: options.OutputFormat = Format.table,
 ) -> None:
     """Fit a model, and print its errors on held-out shapes."""
@@ -67,7 +71,7 @@ def train(
     from perfmodel.models.storage import check_target
 
     check_target(output)
-    model = perfmodel.train(data or (), gpu=gpu, learner=learner.value, base=base)
+    model = perfmodel.train(data or (), gpu=gpu, learner=learner.value, base=base, sibling=sibling)
     model.save(output)
     show(model.accuracy(), form, readable)
     note(*model.fitted.notes, f"Wrote {output}")
@@ -86,6 +90,7 @@ def evaluate(
     ] = False,
     learner: options.LearnerName = Learner.boosted,
     base: Base = None,
+    sibling: Sibling = None,
     form: options.OutputFormat = Format.table,
 ) -> None:
     """Print errors beside the baselines: cross-validated by whole shapes, or of a given model."""
@@ -93,9 +98,11 @@ def evaluate(
     from perfmodel.evaluation.reports import counter_notes
     from perfmodel.model import shipped_path
 
-    scores_model = model or (gpu and shipped_path(gpu) and not (cross_validate or base))
+    scores_model = model or (gpu and shipped_path(gpu) and not (cross_validate or base or sibling))
     given = inputs.open_model(gpu, model) if scores_model else None
-    table = perfmodel.evaluate(data, model=given, gpu=gpu, learner=learner.value, base=base)
+    table = perfmodel.evaluate(
+        data, model=given, gpu=gpu, learner=learner.value, base=base, sibling=sibling
+    )
     show(table, form, _main_baselines)
     note(*counter_notes(table), *table.attrs["notes"])
 

@@ -1,5 +1,6 @@
 """Accuracy tables: a row for each scope and method."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,9 @@ def _largest_tenth(samples: Samples, recipe: Recipe) -> pd.DataFrame:
     large = flop >= np.quantile(pd.Series(flop).groupby(samples.problem_ids).first(), 0.9)
     runtime_us = np.full(len(samples), np.nan)
     if not large.all():
-        part, test = recipe.runtime(samples[~large]), samples[large]
+        test = samples[large]
+        # A sibling's large shapes would teach what this is meant to leave unseen.
+        part = replace(recipe, sibling=None).runtime(samples[~large])
         e = part.estimate(test.p, test.k, test.gpu)
         runtime_us[large] = part.runtime_us(test.p, e, test.gpu, part.trust(test.p))
     return pd.DataFrame({"runtime_us": runtime_us})

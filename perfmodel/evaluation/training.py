@@ -1,7 +1,7 @@
 """From tables of measurements to a fitted model that knows its own held-out error."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -30,6 +30,7 @@ MIN_SHAPES_WITH_BASE = 5
 class Dataset:
     gpu: Gpu
     parts: list[Samples]
+    siblings: list[Samples] = field(default_factory=list)  # Rows of another card with this chip.
 
 
 def read_data(data: Data | Sequence[Data], gpu: str | Path | Gpu | None) -> Dataset:
@@ -55,15 +56,35 @@ def read_data(data: Data | Sequence[Data], gpu: str | Path | Gpu | None) -> Data
     return Dataset(card, parts)
 
 
+def with_sibling(dataset: Dataset, data: Data | Sequence[Data] | None) -> Dataset:
+    if data is None:
+        return dataset
+    other, own = read_data(data, None), dataset.gpu
+    if (other.gpu.arch, other.gpu.sm_count) != (
+        own.arch,
+        own.sm_count,
+    ) or other.gpu.name == own.name:
+        raise PerfmodelError(
+            f"a sibling is another card with the same architecture and number of SMs, "
+            f"and {other.gpu.name} is no such card to {own.name}"
+        )
+    return replace(dataset, siblings=other.parts)
+
+
 def validate(
     dataset: Dataset, learner: str, base: Fitted | None, progress: Progress, notes: list[str]
 ) -> Iterator[tuple[Samples, Recipe, Validation]]:
     """Cross-validates each part that has enough shapes. The others are added to `notes`."""
     if learner not in LEARNERS:
         raise unknown("learner", learner, LEARNERS)
+    if base and dataset.siblings:
+        raise PerfmodelError("give a base or a sibling, not both")
     usable = []
     for samples in dataset.parts:
         recipe = _recipe(samples, LEARNERS[learner], base)
+        recipe = replace(
+            recipe, sibling=next((s for s in dataset.siblings if s.key == samples.key), None)
+        )
         needed = MIN_SHAPES_WITH_BASE if recipe.same_arch else MIN_SHAPES
         count = samples[samples.has_runtime].shape_count
         if count >= needed:

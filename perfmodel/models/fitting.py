@@ -10,7 +10,7 @@ from perfmodel.models.coverage import Range
 from perfmodel.models.learners import Learner, boosted, coarse_forest
 from perfmodel.models.part import MEASURED, Interval, Part, PowerModel, power_features
 from perfmodel.models.samples import Samples
-from perfmodel.models.trees import Trees, matrix
+from perfmodel.models.trees import OWN_CARD, Trees, matrix
 from perfmodel.physics import FAMILIES, counters, power
 from perfmodel.physics.gemms import Constant, Constants, Estimate
 
@@ -19,6 +19,7 @@ _MAX_PHYSICS_ROWS = 8000  # A few dozen constants gain nothing from more.
 _ERROR_SCALE = 0.05  # Larger errors count linearly, so that outliers do not drag the fit.
 _MIN_TREE_SHAPES = 15
 _MIN_GAIN = 0.97
+_SIBLING_WEIGHT = 0.5
 _MAX_COUNTER_CORRECTION = 0.15
 
 
@@ -50,9 +51,41 @@ def _thinned(samples: Samples) -> Samples:
     return samples[np.random.default_rng(0).permutation(len(samples))[:_MAX_PHYSICS_ROWS]]
 
 
-def fit_runtime(samples: Samples, learner: Learner, base: Part | None, same_arch: bool) -> Part:
-    """A `base` lends its constants as a prior and, on the same architecture, its trees."""
+def fit_runtime(
+    samples: Samples,
+    learner: Learner,
+    base: Part | None,
+    same_arch: bool,
+    sibling: Samples | None = None,
+) -> Part:
+    """A `base` lends its constants as a prior and, on the same architecture, its trees.
+
+    A `sibling` card's rows show the trees where its own physics errs, which is much the same here.
+    """
     samples = samples[samples.has_runtime]
+    part = _fit_physics(samples, base, same_arch)
+    inherited = part.trees
+    if samples.shape_count < _MIN_TREE_SHAPES:
+        return part
+    e = part.estimate(samples.p, samples.k, samples.gpu)
+    names = list(inherited.names if inherited else e.features)
+    if sibling is not None and (sibling := sibling[sibling.has_runtime]).shape_count:
+        names.append(OWN_CARD)
+        own = _lessons(samples, e, names)
+        e = _fit_physics(sibling, None, False).estimate(sibling.p, sibling.k, sibling.gpu)
+        x, y, weight = _lessons(sibling, e._replace(features=e.features | {OWN_CARD: 0.0}), names)
+        x, y, weight = map(np.concatenate, zip(own, (x, y, _SIBLING_WEIGHT * weight), strict=True))
+    else:
+        x, y, weight = _lessons(samples, e, names)
+    trees = learner(x, y - inherited.predict(x) if inherited else y, names, weight / weight.mean())
+    return replace(
+        part,
+        trees=inherited + trees if inherited else trees,
+        boosted=learner is boosted and not inherited,
+    )
+
+
+def _fit_physics(samples: Samples, base: Part | None, same_arch: bool) -> Part:
     family, few = FAMILIES[samples.key[1]], _thinned(samples)
     inherited = base.trees if base and same_arch else None
 
@@ -68,25 +101,18 @@ def fit_runtime(samples: Samples, learner: Learner, base: Part | None, same_arch
     part = Part(*samples.key, MEASURED, constants, [], Range.of(samples.p), inherited)
     if base and base.range and inherited:
         part = replace(part, range=base.range.joined(Range.of(samples.p)))
-    if samples.shape_count < _MIN_TREE_SHAPES:
-        return part
+    return part
 
-    e = part.estimate(samples.p, samples.k, samples.gpu)
-    names = list(inherited.names if inherited else e.features)
-    x = matrix(e.features, names, (len(samples),))
-    y = np.log(samples.runtime_us / e.time_us) - (inherited.predict(x) if inherited else 0)
+
+def _lessons(samples: Samples, e: Estimate, names: list[str]) -> tuple[np.ndarray, ...]:
+    """What the trees learn from: features, the physics' log errors, and weights."""
     # Advice depends on telling the fastest kernels apart, so they count up to three times.
     best_us = samples.frame.groupby(samples.problem_ids)["runtime_us"].transform("min").to_numpy()
     weight = 1 + 2 * (best_us / samples.runtime_us) ** 4
     # The batches of one matrix size err together, so many of them count as fewer.
     batches = samples.frame.groupby(["m", "n", "k"])["batch"].transform("nunique").to_numpy()
-    weight = weight / np.sqrt(batches)
-    trees = learner(x, y, names, weight / weight.mean())
-    return replace(
-        part,
-        trees=inherited + trees if inherited else trees,
-        boosted=learner is boosted and not inherited,
-    )
+    x = matrix(e.features, names, (len(samples),))
+    return x, np.log(samples.runtime_us / e.time_us), weight / np.sqrt(batches)
 
 
 def _correction(trees: Trees, part: Part, samples: Samples) -> np.ndarray:

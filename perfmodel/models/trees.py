@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ _CELLS_PER_PASS = 1 << 15  # Rows times trees. Larger passes fall out of the CPU
 # As arrays, because numpy converts a plain number anew in every call.
 _FEATURE_MASK, _CHILD_SHIFT = np.array(255), np.array(40)
 _MAX_NODES = 1 << 23
+OWN_CARD = "own_card"  # A feature that is 1, except on a sibling card's rows in training.
 
 
 class Tree(NamedTuple):
@@ -168,10 +169,9 @@ def _row_starts(rows: int, width: int, trees: int) -> np.ndarray:
     return np.tile(np.arange(rows) * width, trees)
 
 
-def matrix(
-    features: dict[str, np.ndarray], names: Sequence[str], shape: tuple[int, ...]
-) -> np.ndarray:
+def matrix(features: dict[str, Any], names: Sequence[str], shape: tuple[int, ...]) -> np.ndarray:
     """The named features, broadcast to `shape`, as the rows that `Trees.predict` takes."""
+    features = {OWN_CARD: 1.0, **features}
     values = [features[name] for name in names]
     if shape == (1,):
         row = [value[0] if type(value) is np.ndarray else value for value in values]

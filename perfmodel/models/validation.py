@@ -25,9 +25,17 @@ class Recipe:
     learner: Learner
     base: Part | None = None
     same_arch: bool = False
+    sibling: Samples | None = None
+
+    def without(self, test: Samples, columns: list[str]) -> "Recipe":
+        """A held-out shape is held out of the sibling's rows too."""
+        if self.sibling is None:
+            return self
+        theirs, held_out = (rows.frame.set_index(columns).index for rows in (self.sibling, test))
+        return replace(self, sibling=self.sibling[~theirs.isin(held_out)])
 
     def runtime(self, samples: Samples) -> Part:
-        return fitting.fit_runtime(samples, self.learner, self.base, self.same_arch)
+        return fitting.fit_runtime(samples, self.learner, self.base, self.same_arch, self.sibling)
 
     def power(self, part: Part, samples: Samples) -> PowerModel:
         rows = samples[samples.has_power]
@@ -66,7 +74,7 @@ def cross_validate(samples: Samples, recipe: Recipe, on_fold: Callable[[], None]
     for fold in np.unique(folds):
         rows = np.flatnonzero(folds == fold)
         train, test = samples[folds != fold], samples[rows]
-        part = recipe.runtime(train)
+        part = recipe.without(test, samples.held_out_columns).runtime(train)
         e, trust = part.estimate(test.p, test.k, gpu), part.trust(test.p)
         out["trust"][rows] = trust
         out["runtime"][rows] = runtime_us = part.runtime_us(test.p, e, gpu, trust)

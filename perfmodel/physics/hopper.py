@@ -280,7 +280,8 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     # A split k's slices are written in fp32, and read again by a kernel that adds them up.
     slice_bytes = k.is_split * k.split_k * (4 * p.m * p.n * p.batch)
     adding_us = slice_bytes / (c["slice_bytes_per_clock"] * clock * gpu.sm_count)
-    adding_us = adding_us * (1 + _SPILL_COST * (slice_bytes > gpu.l2_mb * 2**19))
+    spilled = slice_bytes > gpu.l2_mb * 2**19
+    adding_us = adding_us * (1 + _SPILL_COST * spilled)
     reduce_us = reduce_us + adding_us + k.is_split * c["split_us"]
     launch_us = c["launch_us"] - (c["launch_us"] * c["pdl_saving"]) * k.pdl
     overlapped_us = soft_max(c["overlap"], sm_us, supply_us, dram_us)
@@ -326,7 +327,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
         executed_flop=all_steps * step_flop,
         smem_bytes=all_steps * (read + written),
         l2_bytes=loads + d_bytes + 2 * slice_bytes,
-        dram_bytes=least_moved,
+        dram_bytes=least_moved + slice_bytes * (1 + spilled),  # Even L2's copy is written back.
         tiles=g.tiles,
         slots=g.slots,
         busy_share=busy,
