@@ -59,7 +59,7 @@ def advice() -> None:
         print(f"{name}: {median * 1e3:.2f} ms, {median / medians['nvMatmulHeuristics']:.1f}x")
     rows = perfmodel.read_table(resources.DATASETS / "h100" / "runtime.parquet")
     measured = rows[["m", "n", "k"]].drop_duplicates().to_numpy().tolist()
-    pairs = [(model.advise(*s).kernels, model.advise(*s, top=65).kernels[:5]) for s in measured]
+    pairs = [(model.advise(*s).kernels, model.advise(*s, top=999).kernels[:5]) for s in measured]
     first, five = (sum(a[:top] != b[:top] for a, b in pairs) for top in (1, 5))
     print(f"of {len(pairs)} shapes, shortlisting changes {first} first picks and {five} top fives")
 

@@ -189,7 +189,6 @@ def test_kernels_that_cannot_run_are_never_advised(cli, h100, tmp_path):
         ("predict 8 8 8 --gpu h100 --tile 64x64 --backend cublas", ["no tile_m"]),
         ("predict 8 8 8 --gpu h100 --backend tiled --tile 33", ["1 to 32"]),
         ("predict 8 8 8 --gpu h100 --tile 64x64 --counters", ["--mode counters"]),
-        ("predict 8 8 8 --gpu h200 --tile 64x64 --set split_k=2 --counters", ["split k"]),
         ("predict 8 8 8 --gpu h100 --tile 64x64 --set splitk=2", ["Did you mean split_k"]),
         ("predict 8 8 8 --gpu h100 --tile 64x64 --set swizzle=3", ["swizzle must"]),
         ("predict 8 8 8 --gpu h100 --tile 128x64 --schedule stream_k --set pdl=1", ["with pdl"]),
@@ -266,6 +265,12 @@ def test_counters_follow_from_each_other(cli):
     assert 2 * 2 * 2048**2 <= row["pred_dram_bytes"] < row["pred_l2_bytes"]
     assert row["pred_l2_gbps"] == pytest.approx(row["pred_l2_bytes"] / row["pred_runtime_us"] / 1e3)
     assert row["pred_dram_flop_per_byte"] == pytest.approx(2 * 2048**3 / row["pred_dram_bytes"])
+
+
+def test_a_split_k_counts_its_slices(h200):
+    frame = pd.DataFrame({"m": [512], "n": 512, "k": 4096, "tile_m": 64, "tile_n": 64})
+    whole, split = (h200.predict(frame.assign(split_k=s), counters=True) for s in (1, 16))
+    assert split["pred_l2_bytes"][0] > whole["pred_l2_bytes"][0] + 16 * 4 * 512**2
 
 
 def test_profiler_arguments_name_the_pick(h100):

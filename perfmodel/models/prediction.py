@@ -135,12 +135,11 @@ def predict_counters(fitted: Fitted, frame: pd.DataFrame) -> pd.DataFrame:
                 "counters are predicted for CUTLASS's Hopper kernels: name a tile"
             )
             refuse(frame, chunk.rows[0], error, None)
-        for row in chunk.rows[chunk.k.is_split > 0]:
-            refuse(frame, row, PerfmodelError("counters are not predicted for a split k"), None)
         if not (part.counters and measured):
             what = f"counters in {dtype} {layout}"
             raise routing.no_model(fitted, what, part.backend, dtype, layout, mode="counters")
         e, trust = part.estimate(p, chunk.k, fitted.gpu), measured.range.trust(p) * chunk.seen
+        trust = trust * (1 - chunk.k.is_split)  # The trees know nothing of a split k's slices.
         counted = part.counters.predict(p, chunk.k, e, fitted.gpu, trust)
         runtime_us = table["pred_runtime_us"].to_numpy()[chunk.rows]
         for name, values in with_rates(counted, p.flop, runtime_us).items():

@@ -70,7 +70,7 @@ def requested_bytes(
     merging = merging * g.steps ** -c["merging_steps"] * g.rounds ** -c["merging_rounds"]
     merging = merging * np.where(k.cluster_size > 1, c["merging_clustered"], 1)
     nearby = np.clip(g.active * c["merging_spread"], 1, c["merging_sms"])
-    depth = g.steps * k.tile_k
+    depth = g.steps * k.tile_k * k.split_k
     loads = fills = 0.0
     for size, span, own, times, multicast, is_streamed in (
         (p.m, k.span_m, g.clusters_m, g.clusters_n, k.cluster_n > 1, ~g.along_m),
@@ -106,7 +106,9 @@ def count(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> tuple[Counters, di
     # The end of the output is still in L2 when the kernel ends.
     resident = c["dirty_capacity"] * l2_size * p.d_bytes / (p.d_bytes + c["read_pressure"] * reads)
     evicted = c["evicted_bytes"] * overflow(inputs + 2 * p.d_bytes, c["kept_capacity"])
-    writes = np.maximum(p.d_bytes - resident, 0) + evicted
+    slices = k.is_split * k.split_k * (4 * p.m * p.n * p.batch)  # Written once, and read once.
+    spilled = np.maximum(slices - c["dirty_capacity"] * l2_size, 0)
+    writes = np.maximum(p.d_bytes - resident, 0) + evicted + 2 * spilled
 
     loads, fills = requested_bytes(p, k, g, alignment, c)
     # L2 has two halves. A line that an SM wants from the far one is counted in both.
@@ -114,6 +116,7 @@ def count(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> tuple[Counters, di
     far = far + c["far_streamed"] * streamed * (1 - 1 / g.sharers)
     stores = p.d_bytes * (c["stores"] + c["split_stores"] * (d_alignment < 32))
     partial_sums = c["partial_sums"] * g.splits * g.active * k.area * 4
+    partial_sums = partial_sums + slices * (c["stores"] + 1)
     launch = c["launch_l2_bytes"] + c["block_l2_bytes"] * g.active
     l2_bytes = launch + loads + fills + c["far_reads"] * reads + far + stores + partial_sums
     misses = (c["read_misses"] - c["split_line_hits"] * (alignment < 128)) * reads

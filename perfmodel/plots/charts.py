@@ -128,6 +128,12 @@ def energy_front(
     ax.set(
         xlabel="Sustained time (µs)", ylabel="Energy (mJ)", title=f"{m}x{n}x{k} on {model.gpu.name}"
     )
+    # A few hopeless kernels would crowd all the others into a corner.
+    if table["pred_sustained_us"].max() > 4 * (slowest := front["pred_sustained_us"].max()):
+        near = table[table["pred_sustained_us"] < 3 * slowest]
+        time_us, energy_mj = near["pred_sustained_us"], near["pred_energy_j"] * 1e3
+        ax.set_xlim(0.9 * time_us.min(), 1.05 * time_us.max())
+        ax.set_ylim(0.9 * energy_mj.min(), 1.15 * energy_mj.max())
     ax.grid(alpha=0.25)
     ax.legend(title="On the front", frameon=False)
     return ax

@@ -1,6 +1,7 @@
 """JSON endpoints over `Model`, and the page that uses them."""
 
 import ipaddress
+import threading
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -37,13 +38,14 @@ def create_app(own_models: Sequence[Model] = (), host: str = "127.0.0.1") -> Fas
     app.exception_handler(RequestValidationError)(_invalid)
     own = {model.gpu.name: model for model in own_models}
     names = list(dict.fromkeys([*own, *known_gpus()]))
-    shipped = cache(load)
+    shipped, loading = cache(load), threading.Lock()
 
     def model(gpu: str) -> Model:
         name = gpu_name(gpu)
         if name not in names:
             raise PerfmodelError(f"gpu: {unknown('GPU', gpu, names)}")
-        return own.get(name) or shipped(name)
+        with loading:  # Or each of a burst of first requests would load its own copy.
+            return own.get(name) or shipped(name)
 
     @app.get("/", response_class=HTMLResponse, include_in_schema=False)
     def page() -> HTMLResponse:
