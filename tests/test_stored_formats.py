@@ -21,6 +21,14 @@ def test_model():
     pd.testing.assert_frame_equal(found[numbers], expected[numbers], rtol=0.01)
 
 
+def test_model_of_format_2():
+    expected = perfmodel.read_table(DATA / "v2_predictions.parquet")
+    numbers = [name for name in expected if name.startswith("pred_")]
+    found = perfmodel.load(DATA / "v2.model").predict(expected.drop(columns=numbers))
+    assert all(expected[name].notna().any() for name in ("split_k", "swap_ab", "group_m", "beta"))
+    pd.testing.assert_frame_equal(found[numbers], expected[numbers], rtol=0.01)
+
+
 def test_table_and_journal():
     table = perfmodel.read_table(DATA / "v1.parquet")
     journal = read_journal(DATA / "v1.journal")
