@@ -29,5 +29,5 @@ def summary(table: pd.DataFrame) -> str:
 
 
 if __name__ == "__main__":
-    for path in sys.argv[1:] or [Path(__file__).with_name("checks") / "h200_autotune.csv"]:
-        print(summary(perfmodel.read_table(str(path))))
+    for path in sys.argv[1:] or [str(Path(__file__).with_name("checks") / "h200_autotune.csv")]:
+        print(summary(perfmodel.read_table(path)))
