@@ -71,12 +71,11 @@ class Pruner:
         routes = routing.measured_routes(self.fitted, problem.dtype, problem.layout)
         measured = {route.kernel for route in routes}
         # The group size matters least, so a kernel may be judged by its twin with the usual one.
-        twins = {
-            kernel: twin
-            for group in (0, DEFAULT_GROUP_M, None)
-            for kernel in kernels
-            if (twin := kernel if group is None else replace(kernel, group_m=group)) in measured
-        }
+        twins = {}
+        for kernel in kernels:
+            choices = (replace(kernel, group_m=g) for g in (kernel.group_m, DEFAULT_GROUP_M, 0))
+            if twin := next((choice for choice in choices if choice in measured), None):
+                twins[kernel] = twin
         judged = sorted(set(twins.values()), key=astuple)
         if not judged:
             warnings.warn(

@@ -95,10 +95,10 @@ def verdict(
         if len(kernels) == 1:
             return f"{name} takes {time}."
         saved = 1 - rows[1]["pred_runtime_us"] / first["pred_runtime_us"]
-        close = f": rank 2's gain of {saved:.1%} is within the model's doubt"
-        return (
-            f"{name} is the best choice, at {time}{close * (saved > 0 and not goal.needs_power)}."
-        )
+        verdict = f"{name} is the best choice, at {time}"
+        if saved > 0 and not goal.needs_power:
+            return f"{verdict}: rank 2's gain of {saved:.1%} is within the model's doubt."
+        return f"{verdict}."
     if goal.needs_power and default["pred_power_w"] is None:
         return f"{name} takes {time}; its power is not modelled."
     costs = [

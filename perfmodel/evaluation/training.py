@@ -60,10 +60,8 @@ def with_sibling(dataset: Dataset, data: Data | Sequence[Data] | None) -> Datase
     if data is None:
         return dataset
     other, own = read_data(data, None), dataset.gpu
-    if (other.gpu.arch, other.gpu.sm_count) != (
-        own.arch,
-        own.sm_count,
-    ) or other.gpu.name == own.name:
+    same_chip = (other.gpu.arch, other.gpu.sm_count) == (own.arch, own.sm_count)
+    if not same_chip or other.gpu.name == own.name:
         raise PerfmodelError(
             f"a sibling is another card with the same architecture and number of SMs, "
             f"and {other.gpu.name} is no such card to {own.name}"

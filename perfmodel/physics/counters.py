@@ -6,7 +6,7 @@ import numpy as np
 
 from perfmodel.core.gpu import Gpu
 from perfmodel.physics.gemms import Array, Constant, Constants, Kernels, Problems
-from perfmodel.physics.hopper import Grid, grid
+from perfmodel.physics.hopper import Grid, grid, split_bytes
 
 CONSTANTS = {
     "code_bytes": Constant(25e3, 1e3, 1e6),  # The kernel and its descriptors come from DRAM too.
@@ -106,7 +106,7 @@ def count(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> tuple[Counters, di
     # The end of the output is still in L2 when the kernel ends.
     resident = c["dirty_capacity"] * l2_size * p.d_bytes / (p.d_bytes + c["read_pressure"] * reads)
     evicted = c["evicted_bytes"] * overflow(inputs + 2 * p.d_bytes, c["kept_capacity"])
-    slices = k.is_split * k.split_k * (4 * p.m * p.n * p.batch)  # Written once, and read once.
+    slices = split_bytes(p, k)
     spilled = np.maximum(slices - c["dirty_capacity"] * l2_size, 0)
     writes = np.maximum(p.d_bytes - resident, 0) + evicted + 2 * spilled
 

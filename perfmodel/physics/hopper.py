@@ -149,6 +149,11 @@ def grid(p: Problems, k: Kernels, gpu: Gpu) -> Grid:
     )
 
 
+def split_bytes(p: Problems, k: Kernels) -> Array:
+    """A split k's slices. They are written in fp32, and read by a kernel that adds them up."""
+    return k.is_split * k.split_k * (4 * p.m * p.n * p.batch)
+
+
 def out_of_phase_bytes(
     g: Grid, k: Kernels, streamed: Array, kept: Array, gpu: Gpu, usable: float
 ) -> Array:
@@ -277,8 +282,7 @@ def estimate(p: Problems, k: Kernels, gpu: Gpu, c: Constants) -> Estimate:
     # Stream-K's peers add their fp32 partial sums one after another.
     reduce_us = g.peers * (c["peer_us"] + area * (4 / (c["reduce_bytes_per_clock"] * clock)))
     reduce_us = reduce_us + g.splits * c["barrier_clear_us"] + k.stream_k * c["stream_k_us"]
-    # A split k's slices are written in fp32, and read again by a kernel that adds them up.
-    slice_bytes = k.is_split * k.split_k * (4 * p.m * p.n * p.batch)
+    slice_bytes = split_bytes(p, k)
     adding_us = slice_bytes / (c["slice_bytes_per_clock"] * clock * gpu.sm_count)
     spilled = slice_bytes > gpu.l2_mb * 2**19
     adding_us = adding_us * (1 + _SPILL_COST * spilled)

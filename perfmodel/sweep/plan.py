@@ -34,7 +34,7 @@ _SIZES: dict[str, dict[str, Any]] = {
 _RANGE_KEYS = ("m", "n", "k")
 _MULTIPLE_KEYS = ("multiple", "m_multiple")
 _LIMIT_KEYS = ("min_gflop", "max_gflop", "max_gb")
-_SWEEP_KEYS: tuple[str, ...] = (
+_SWEEP_KEYS = (
     "mode",
     "backends",
     "kernels",
@@ -42,8 +42,9 @@ _SWEEP_KEYS: tuple[str, ...] = (
     "dtypes",
     "layouts",
     "shapes",
+    "alphas",
+    "betas",
 )
-_SWEEP_KEYS += ("alphas", "betas")
 _SHAPE_KEYS = ("kind", "count", "sizes", "batch", *_RANGE_KEYS, *_MULTIPLE_KEYS, *_LIMIT_KEYS)
 
 
