@@ -50,7 +50,7 @@ def test_advice_is_sorted_bounded_and_under_the_roof(h100, m, n, k):
         .between(table["pred_runtime_lo_us"], table["pred_runtime_hi_us"])
         .all()
     )
-    assert h100.advise(m, n, k, top=1).costs[0] <= table["pred_runtime_us"][0] * 1.04
+    assert h100.advise(m, n, k, top=1).costs[0] <= table["pred_runtime_us"][0] * 1.01
 
 
 def test_advice_leaves_the_library_only_for_a_gain_beyond_doubt(h100):

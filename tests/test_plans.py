@@ -9,8 +9,13 @@ from perfmodel.sweep.plan import coverage_plan, read_plan
 H100 = find_gpu("h100")
 
 
-@pytest.mark.parametrize("gpu", ["h100", "h200"])
-@pytest.mark.parametrize("name", ["runtime", "tiled", "fp16"])
+@pytest.mark.parametrize(
+    ("gpu", "name"),
+    [
+        *((gpu, name) for gpu in ("h100", "h200") for name in ("runtime", "tiled", "fp16")),
+        *(("h200", name) for name in ("cublas", "triton", "multistage")),
+    ],
+)
 def test_the_plans_still_give_the_measured_shapes(gpu, name):
     rows = pd.read_parquet(resources.DATASETS / gpu / f"{name}.parquet")
     assert set(problems(rows)) == {job.problem for job in read_plan(name).jobs(H100)}
