@@ -28,7 +28,7 @@ def roofline(rows: pd.DataFrame) -> None:
         .drop_duplicates(["m", "n", "k"])
     )
     ax = plots.roofline("h100", fastest, ax=style.detached_axes())
-    ax.set_title("H100, bf16: the fastest CUTLASS kernel of each shape")
+    ax.set_title("H100, bf16: the fastest plain CUTLASS kernel of each shape")
     plots.save(ax, IMAGES / "roofline.png")
 
 
