@@ -141,4 +141,6 @@ def _descriptor(x: torch.Tensor, rows: int, columns: int, turned: bool) -> Tenso
 
 
 def _sm_count(device: torch.device) -> int:
+    if device.type == "cpu":  # Building ahead, or Triton's interpreter.
+        return 2
     return torch.cuda.get_device_properties(device).multi_processor_count

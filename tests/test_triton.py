@@ -34,11 +34,10 @@ def matrices(batch, rows, columns, storage):
         ((70, 40, 56, 1), {"solution": "inductor"}),
     ],
 )
-def test_the_kernel_multiplies(layout, sizes, settings, monkeypatch):
+def test_the_kernel_multiplies(layout, sizes, settings):
     from collectors.operands import Operands
     from collectors.triton import launcher
 
-    monkeypatch.setattr("collectors.triton._sm_count", lambda device: 3)
     m, n, k, batch = sizes
     a, b = matrices(batch, m, k, layout[0]), matrices(batch, k, n, layout[1])
     d = torch.full((batch, m, n), torch.nan).half()

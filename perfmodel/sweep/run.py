@@ -22,6 +22,7 @@ from perfmodel.progress import Progress, silent
 from perfmodel.sweep.dispatch import Measurer, dispatch
 from perfmodel.sweep.job import Job, Row, failure
 from perfmodel.sweep.store import Store
+from perfmodel.sweep.triton_builds import compile_ahead
 from perfmodel.sweep.workers import common_gpu
 
 
@@ -81,6 +82,7 @@ def run_sweep(
         jobs = completed(jobs, gpu)
         pending = store.pending(jobs, options.retry_failed)
         libraries = build_kernels(pending, gpu, options, progress)
+        compile_ahead(pending, gpu, options.build_jobs, progress)
         rows: list[Row] = []
         done: list[Job] = []
 

@@ -26,6 +26,12 @@ COMMAND = (sys.executable, "-P", "-m", "collectors.worker")
 _START_TIMEOUT_S = 180.0
 
 
+def collectors_environment() -> dict[str, str]:
+    """For a process that imports `collectors`, which is no installed package."""
+    paths = [resources.ROOT, Path(perfmodel.__file__).parents[1], os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(str(p) for p in paths if p)}
+
+
 class WorkerLost(Exception):
     """The worker is gone for good, through no fault of the job. Another can take its share."""
 
@@ -96,7 +102,6 @@ class Worker:
             raise WorkerLost(str(error)) from error
 
     def _start(self) -> dict[str, Any]:
-        paths = [resources.ROOT, Path(perfmodel.__file__).parents[1], os.environ.get("PYTHONPATH")]
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
         self._unread = b""
         self._process = subprocess.Popen(
@@ -105,7 +110,7 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=self._errors,
             bufsize=0,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(str(p) for p in paths if p)},
+            env=collectors_environment(),
             start_new_session=True,
         )
         try:

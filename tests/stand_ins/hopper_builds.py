@@ -6,28 +6,21 @@ wgmma, and how many builds there have been.
 
 import json
 import sys
-from types import SimpleNamespace
 
 import triton
-from triton.backends.compiler import GPUTarget
 
 from collectors.fused_operands import FusedSets
 from collectors.operands import Pool
 from collectors.triton import launcher
+from collectors.triton_builds import build_in_place_of_launching
 from perfmodel.sweep.job import Job
 
-triton.runtime.driver.set_active(
-    SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-    )
-)
+build_in_place_of_launching("sm_90")
 run, built = triton.JITFunction.run, []
 
 
-def build_only(function, *arguments, **options):
-    built.append(run(function, *arguments, **options | {"warmup": True}))
+def recorded(function, *arguments, **options):
+    built.append(run(function, *arguments, **options))
 
 
 def build(row):
@@ -39,7 +32,7 @@ def build(row):
     return built[first]
 
 
-triton.JITFunction.run = build_only
+triton.JITFunction.run = recorded
 if __name__ == "__main__":
     for kernel in map(build, json.loads(sys.argv[1])):
         print(kernel.metadata.shared, int("wgmma" in kernel.asm["ptx"]), len(set(built)))
