@@ -1,15 +1,14 @@
 """`guide_inductor` against `torch.compile`'s default and its max-autotune. It needs a GPU.
 
-Each way runs in a process of its own, from an empty cache, on 30 linear layers with an epilogue
-and on four layers of Llama 3.2 1B. A layer is timed in the context `program`, and the transformer
-as a CUDA graph. Speeds are geometric means, and compile times are sums.
+Each way compiles from an empty cache: 30 linear layers with an epilogue, and four layers of Llama
+3.2 1B. The ways compile side by side, and are then timed afresh, one after the other. A layer is
+timed in the context `program`, and the transformer as a CUDA graph. Speeds are geometric means,
+and compile times are sums. Without `--measure` it scores the stored run.
 """
 
 import argparse
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -21,9 +20,13 @@ from typing import Any
 
 import pandas as pd
 import torch
+from torch._inductor.async_compile import AsyncCompile
 from torch.nn.functional import gelu, linear, relu, silu
 
 import perfmodel.torch
+from benchmarks.transformer import llama
+from benchmarks.turns import Rows, Timing, in_turns
+from perfmodel.core.gpu import gpu_name
 from perfmodel.sweep.shapes import Ranges, Sizes, log_uniform
 from perfmodel.torch.stopwatch import Stopwatch, capture
 from perfmodel.training.metrics import geometric_mean
@@ -35,18 +38,20 @@ EPILOGUES: dict[str, Callable[..., torch.Tensor]] = {
     "silu gate": lambda x, w, bias, other: silu(linear(x, w)) * other,
 }
 SHAPES, TOKENS, LAUNCHES, REPLAYS, REST_US = 30, (16, 512), 8, 15, 300
+PROCESSES = {"default": 1, "guided": 1, "max-autotune": 4}  # For the layers.
+Timer = Callable[[Stopwatch], float]
+Case = Callable[[str], tuple[float, Timer]]  # Compiles in one way, and gives the seconds.
 
 
-def shapes() -> Iterator[tuple[Sizes, str]]:
+def shapes(seed: int = 2028, count: int = SHAPES) -> Iterator[tuple[Sizes, str]]:
     """No plan has this seed."""
-    drawn = log_uniform(Random(2028), Ranges((1, 8192), (256, 16384), (256, 16384), 16, 1), 0)
+    drawn = log_uniform(Random(seed), Ranges((1, 8192), (256, 16384), (256, 16384), 16, 1), 0)
     sizes = (s for s in drawn if 2 * s[0] * s[1] * s[2] < 200e9)
-    return islice(zip(sizes, cycle(EPILOGUES)), SHAPES)
+    return islice(zip(sizes, cycle(EPILOGUES)), count)
 
 
 def compiled(function: Any, way: str, *operands: torch.Tensor) -> tuple[Any, float]:
     """The function, checked, and the seconds that its first call took."""
-    torch.compiler.reset()
     expected, result = function(*operands), torch.compile(function, mode=WAYS[way], dynamic=False)
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -63,39 +68,67 @@ def graph_us(launch: Callable[[Any], object], sets: list[Any], stopwatch: Stopwa
     return statistics.median(stopwatch.times_us([graph.replay] * REPLAYS, REST_US)) / len(sets)
 
 
-def time_layer(sizes: Sizes, epilogue: str, way: str, stopwatch: Stopwatch) -> tuple[float, float]:
+def layer(sizes: Sizes, epilogue: str, way: str) -> tuple[float, Timer]:
     m, n, k = sizes
     random = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
-    sets = [(random(m, k), random(n, k), random(n), random(m, n)) for _ in range(LAUNCHES)]
-    function, seconds = compiled(EPILOGUES[epilogue], way, *sets[0])
-    both_us = graph_us(lambda x: function(x[0].mul_(1), *x[1:]), sets, stopwatch)
-    return seconds, both_us - graph_us(lambda x: x[0].mul_(1), sets, stopwatch)
+
+    def operands() -> tuple[torch.Tensor, ...]:
+        return random(m, k), random(n, k), random(n), random(m, n)
+
+    function, seconds = compiled(EPILOGUES[epilogue], way, *operands())
+
+    def runtime_us(stopwatch: Stopwatch) -> float:
+        sets = [operands() for _ in range(LAUNCHES)]
+        sets[0][0].mul_(1)  # A kernel's first launch cannot be captured.
+        both_us = graph_us(lambda x: function(x[0].mul_(1), *x[1:]), sets, stopwatch)
+        return both_us - graph_us(lambda x: x[0].mul_(1), sets, stopwatch)
+
+    return seconds, runtime_us
 
 
-def time_transformer(count: int, way: str, stopwatch: Stopwatch) -> tuple[float, float]:
-    from benchmarks.transformer import llama
-
+def transformer(count: int, way: str) -> tuple[float, Timer]:
     model = llama()
     tokens = torch.randint(model.config.vocab_size, (1, count), device="cuda")
     function, seconds = compiled(lambda x: model(x, use_cache=False).logits, way, tokens)
-    return seconds, graph_us(function, [tokens], stopwatch)
+    return seconds, partial(graph_us, function, [tokens])
 
 
-def measure(way: str, model: str | None, path: Path) -> None:
+def prepare(way: str, kind: str, cases: dict[str, Case], caches: str, model: str | None) -> Timing:
+    cache = tempfile.mkdtemp(dir=caches)
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
+    torch._dynamo.config.recompile_limit = 1000
     torch.manual_seed(0)
+    torch.set_grad_enabled(False)
     torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
-    stopwatch, rows = Stopwatch(2000, 60 << 20), []
     # What any first compilation costs is no way's own. Loading the model is the guided one's.
     compiled(torch.sin, "default", torch.ones(64, device="cuda"))
+    AsyncCompile.wait_pool_ready()
     if way == "guided" and not perfmodel.torch.guide_inductor(model=model):
         raise SystemExit("this release of PyTorch cannot be guided")
-    cases = {("layers", f"{s} {name}"): partial(time_layer, s, name) for s, name in shapes()}
-    cases |= {("transformer", f"{n} tokens"): partial(time_transformer, n) for n in TOKENS}
-    for case, timer in cases.items():
-        rows.append([way, *case, *timer(way, stopwatch)])
-        print(*rows[-1], flush=True)
-    table = pd.DataFrame(rows, columns=["way", "kind", "case", "compile_s", "runtime_us"])
-    table.to_csv(path, index=False)
+    ready = {name: case(way) for name, case in cases.items()}
+
+    def timing() -> Rows:
+        stopwatch = Stopwatch(2000, 60 << 20)
+        common = {"gpu": gpu_name(torch.cuda.get_device_name()), "way": way, "kind": kind}
+        rows = [
+            common
+            | {"case": name, "compile_s": round(s, 2), "runtime_us": round(timer(stopwatch), 2)}
+            for name, (s, timer) in ready.items()
+        ]
+        torch.cuda.empty_cache()
+        return rows
+
+    return timing
+
+
+def measure(model: str | None) -> pd.DataFrame:
+    layers = [(f"{sizes} {name}", partial(layer, sizes, name)) for sizes, name in shapes()]
+    shares: list[tuple[str, str, dict[str, Case]]] = []
+    for way, count in PROCESSES.items():
+        shares += [(way, "layers", dict(layers[i::count])) for i in range(count)]
+        shares += [(way, "transformer", {f"{n} tokens": partial(transformer, n)}) for n in TOKENS]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        return pd.DataFrame(in_turns([partial(prepare, *x, caches, model) for x in shares]))
 
 
 def score(table: pd.DataFrame) -> str:
@@ -116,22 +149,15 @@ def score(table: pd.DataFrame) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="a way that has its table there is not run again")
+    parser.add_argument("--measure", type=Path, metavar="FOLDER")
     parser.add_argument("--model", help="in place of the card's shipped one")
-    parser.add_argument("--way", choices=WAYS, help="run one way, in this process and its cache")
     given = parser.parse_args()
-    given.folder.mkdir(parents=True, exist_ok=True)
-    paths = {way: given.folder / f"inductor_{way}.csv" for way in WAYS}
-    if given.way:
-        with torch.no_grad():
-            measure(given.way, given.model, paths[given.way])
-        return
-    for way in (way for way in WAYS if not paths[way].exists()):
-        with tempfile.TemporaryDirectory() as cache:
-            empty = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": f"{cache}/triton"}
-            command = [sys.executable, "-m", "benchmarks.inductor", *sys.argv[1:], "--way", way]
-            subprocess.run(command, env=os.environ | empty, check=True)
-    print(score(pd.concat(map(pd.read_csv, paths.values()))))
+    folder = given.measure or Path(__file__).with_name("checks")
+    if given.measure:
+        table = measure(given.model)
+        table.to_csv(folder / f"{table['gpu'][0]}_inductor.csv", index=False)
+    for path in sorted(folder.glob("*_inductor.csv")):
+        print(path.name, score(pd.read_csv(path)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 import perfmodel
+from benchmarks.traces import score
 from perfmodel.training.metrics import relative_error
 
 
@@ -64,15 +65,6 @@ def experts_power(path: Path) -> None:
         extrapolated(f"grouped {dtype}", "h200", some, up[columns] + down[columns])
 
 
-def h100_trace(path: Path) -> None:
-    table = perfmodel.report(path, "h100").table
-    errors = (table["pred_runtime_us"] / table["traced_us"] - 1).abs()
-    total = table["total_us"].sum() / (table["count"] * table["traced_us"]).sum() - 1
-    print(
-        f"{path.name}: {len(table)} GEMMs, mean error {errors.mean():.1%}, total time {total:+.1%}"
-    )
-
-
 if __name__ == "__main__":
     h200_power(Path(sys.argv[1]))
     for name in ("h200", "b200"):
@@ -80,4 +72,4 @@ if __name__ == "__main__":
     if (layers := Path(sys.argv[1], "aiconfigurator", "h200_sxm_moe_vllm_0.22.0.parquet")).exists():
         experts_power(layers)
     for trace in sys.argv[2:]:
-        h100_trace(Path(trace))
+        print(score(Path(trace), "h100"))

@@ -1,7 +1,8 @@
 """`perfmodel.torch.optimize` on a `transformers` model, eager and compiled. It needs a GPU.
 
 The model is four layers of Llama 3.2 1B with its head, and random weights. Times are the host's,
-for whole forward passes: medians over rounds in which the two versions take turns.
+for whole forward passes: medians over rounds in which the versions run in random order. The
+control is a second plain copy, and shows what chance alone does.
 """
 
 import argparse
@@ -9,18 +10,21 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from random import Random
 
 import pandas as pd
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import perfmodel.torch
+from benchmarks.turns import Rows, Timing, in_turns
 from perfmodel.core.gpu import gpu_name
 
 CASES = [("eager", 16), ("eager", 512), ("eager", 4096), ("default", 512)]
 CASES += [("reduce-overhead", 16), ("reduce-overhead", 512)]
-ROUNDS, PASSES = 30, 4
+PASSES, SECONDS = 4, 2.0
 
 
 def llama() -> LlamaForCausalLM:
@@ -36,14 +40,42 @@ def llama() -> LlamaForCausalLM:
         return LlamaForCausalLM(config).bfloat16().eval()
 
 
+@torch.no_grad()
 def pass_us(forward: Callable[..., object], tokens: torch.Tensor) -> float:
-    torch.cuda.synchronize()
+    def run(passes: int) -> None:
+        for _ in range(passes):
+            torch.compiler.cudagraph_mark_step_begin()
+            forward(tokens, use_cache=False)
+        torch.cuda.synchronize()
+
+    run(1)  # After another version, the compiler first tries that one's guards.
     start = time.perf_counter()
-    for _ in range(PASSES):
-        torch.compiler.cudagraph_mark_step_begin()
-        forward(tokens, use_cache=False)
-    torch.cuda.synchronize()
+    run(PASSES)
     return (time.perf_counter() - start) * 1e6 / PASSES
+
+
+def prepare(mode: str, count: int, model: str | None) -> Timing:
+    plain = llama()
+    tokens = torch.randint(plain.config.vocab_size, (1, count), device="cuda")
+    modules = {"plain": plain, "advised": copy.deepcopy(plain), "control": copy.deepcopy(plain)}
+    perfmodel.torch.optimize(modules["advised"], model=model)
+    versions: dict[str, Callable[..., object]] = {}
+    for name, module in modules.items():
+        module.load_state_dict(plain.state_dict(), assign=True)  # The same weights, in one place.
+        eager = mode == "eager"
+        versions[name] = module if eager else torch.compile(module, mode=mode, dynamic=False)
+        pass_us(versions[name], tokens)
+
+    def timing() -> Rows:
+        times: dict[str, list[float]] = {name: [] for name in versions}
+        rng, end = Random(0), time.monotonic() + SECONDS
+        while time.monotonic() < end:
+            for name in rng.sample(list(versions), len(versions)):
+                times[name].append(pass_us(versions[name], tokens))
+        case = {"gpu": gpu_name(torch.cuda.get_device_name()), "mode": mode, "tokens": count}
+        return [case | {f"{name}_us": round(statistics.median(times[name]), 1) for name in times}]
+
+    return timing
 
 
 def main() -> None:
@@ -51,25 +83,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", help="in place of the card's shipped one")
     given = parser.parse_args()
-    plain = llama()
-    advised = perfmodel.torch.optimize(copy.deepcopy(plain), model=given.model)
-    advised.load_state_dict(plain.state_dict(), assign=True)  # The same weights, at the same place.
-    card, rows = gpu_name(torch.cuda.get_device_name()), []
-    for mode, count in CASES:
-        tokens = torch.randint(plain.config.vocab_size, (1, count), device="cuda")
-        versions = [
-            model if mode == "eager" else torch.compile(model, mode=mode, dynamic=False)
-            for model in (plain, advised)
-        ]
-        with torch.no_grad():
-            rounds = [[pass_us(version, tokens) for version in versions] for _ in range(ROUNDS + 2)]
-        plain_us, advised_us = map(statistics.median, zip(*rounds[2:], strict=True))
-        print(
-            f"{mode}, {count} tokens: {plain_us:.0f} us, {plain_us / advised_us:.3f}x", flush=True
-        )
-        rows.append([card, mode, count, round(plain_us, 1), round(advised_us, 1)])
-        table = pd.DataFrame(rows, columns=["gpu", "mode", "tokens", "plain_us", "advised_us"])
-        table.to_csv(given.folder / f"{card}_transformer.csv", index=False)
+    table = pd.DataFrame(in_turns([partial(prepare, *case, given.model) for case in CASES]))
+    table.to_csv(given.folder / f"{table['gpu'][0]}_transformer.csv", index=False)
+    for name in ("advised", "control"):
+        table[name] = (table["plain_us"] / table.pop(f"{name}_us")).round(3)
+    print(table.to_string(index=False))
 
 
 if __name__ == "__main__":

@@ -37,12 +37,13 @@ _COLUMNS = (
 class AdvisedLinear(nn.Linear):
     """What `optimize` makes of an `nn.Linear`. It has the same parameters."""
 
-    advice_settings = Settings()
+    # A plain tuple: for a `Settings`, compiled code would run a guard in Python for each layer.
+    advice_settings: tuple[Any, ...] = tuple(Settings())
     _shortcut = NO_SHORTCUT
 
     def forward(self, input: Tensor) -> Tensor:
         if is_compiling():
-            return advised_linear(input, self.weight, self.bias, self.advice_settings)
+            return advised_linear(input, self.weight, self.bias, Settings(*self.advice_settings))
         # An eager program waits for its host, and feels every step here. A module's own look-up of
         # a parameter is slow, so going round it pays for the two checks.
         own: dict[str, Any] = self._parameters
@@ -52,10 +53,10 @@ class AdvisedLinear(nn.Linear):
         # `torch.fx` traces with stand-ins that are no tensors.
         if type(input) is not Tensor or (input.numel() < least_size and not is_capturing()):
             return plain_linear(input, weight, bias)
+        settings = Settings(*self.advice_settings)
         if not least_size:
-            found = shortcut(input.device, self.out_features, self.advice_settings)
-            vars(self)["_shortcut"] = found
-        return advised_linear(input, weight, bias, self.advice_settings)
+            vars(self)["_shortcut"] = shortcut(input.device, self.out_features, settings)
+        return advised_linear(input, weight, bias, settings)
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         """A move to another device, among other changes."""
@@ -87,7 +88,7 @@ def optimize(
         # A subclass has a forward of its own, or other code that expects its type.
         if type(layer) in (nn.Linear, AdvisedLinear):
             layer.__class__ = AdvisedLinear
-            vars(layer).update(advice_settings=settings, _shortcut=NO_SHORTCUT)
+            vars(layer).update(advice_settings=tuple(settings), _shortcut=NO_SHORTCUT)
     for device in {parameter.device for parameter in module.parameters()}:
         planner_for(device, settings)  # Loads the model now, and not in a forward pass.
     return module
@@ -115,7 +116,7 @@ def choices(module: nn.Module, tokens: int | Sequence[int] = ()) -> "pd.DataFram
 def _plans(layer: nn.Linear, tokens: list[int]) -> list[Plan]:
     if not isinstance(layer, AdvisedLinear):
         return []
-    planner = planner_for(layer.weight.device, layer.advice_settings)
+    planner = planner_for(layer.weight.device, Settings(*layer.advice_settings))
     if planner is None:
         return []
     n, k, has_bias = layer.out_features, layer.in_features, layer.bias is not None
