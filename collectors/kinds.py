@@ -64,14 +64,17 @@ def _fp8_block(p: Problem) -> Product:
     if p.n % SCALE_BLOCK or p.k % SCALE_BLOCK:
         raise Failed("illegal", f"n and k must be multiples of {SCALE_BLOCK}")
     a, w = (_normal(rows, p.k, dtype=torch.float8_e4m3fn) for rows in (p.m, p.n))
-    # cuBLAS wants A's scales to run along m, and B's along k.
-    scale_a, scale_w = (
-        _scales(p.k // SCALE_BLOCK, p.m).t(),
-        _scales(p.n // SCALE_BLOCK, p.k // SCALE_BLOCK),
-    )
+    # cuBLAS wants A's scales to run along m, and B's along k, in rows of a multiple of four.
+    slabs, blocks = p.k // SCALE_BLOCK, p.n // SCALE_BLOCK
+    scale_a, scale_w = _scales(slabs, p.m).t(), _scales(blocks, math.ceil(slabs / 4) * 4)
     real_a = a.float() * scale_a.repeat_interleave(SCALE_BLOCK, 1)
-    real_w = w.float() * scale_w.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)
-    return Product(_scaled_mm, (a, w.t(), scale_a, scale_w.t()), real_a @ real_w.t())
+    spread = scale_w[:, :slabs].repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)
+
+    def call(a: Tensor, b: Tensor, scale_a: Tensor, scale_w: Tensor) -> Tensor:
+        # PyTorch insists on the sizes without the padding, and then passes only the address.
+        return _scaled_mm(a, b, scale_a, scale_w.as_strided((slabs, blocks), (1, slabs)))
+
+    return Product(call, (a, w.t(), scale_a, scale_w), real_a @ (w.float() * spread).t())
 
 
 def _int8(p: Problem) -> Product:
