@@ -3,28 +3,26 @@
 import multiprocessing
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from threading import Barrier, Lock
 from typing import Any
 
 Rows = list[dict[str, Any]]
 Timing = Callable[[], Rows]
-_FORK = multiprocessing.get_context("fork")  # So the caller must not have started CUDA.
-_shared: dict[str, Any] = {}
 
 
 def in_turns(preparations: Sequence[Callable[[], Timing]]) -> Rows:
     """Each runs in a process of its own. What it returns is called once all have returned."""
-    count = len(preparations)
-    _shared.update(preparations=preparations, ready=_FORK.Barrier(count), turn=_FORK.Lock())
-    with ProcessPoolExecutor(count, _FORK) as pool:
-        return [row for rows in pool.map(_run, range(count)) for row in rows]
+    spawn, count = multiprocessing.get_context("spawn"), len(preparations)
+    with spawn.Manager() as manager, ProcessPoolExecutor(count, spawn) as pool:
+        run = partial(_run, manager.Barrier(count), manager.Lock())
+        return [row for rows in pool.map(run, preparations) for row in rows]
 
 
-def _run(index: int) -> Rows:
+def _run(ready: Barrier, turn: Lock, prepare: Callable[[], Timing]) -> Rows:
     try:
-        timing = _shared["preparations"][index]()
+        timing = prepare()
     finally:
-        _shared["ready"].wait()
-    with _shared["turn"]:
-        rows = timing()
-    print(*rows, sep="\n", flush=True)
-    return rows
+        ready.wait()
+    with turn:
+        return timing()
