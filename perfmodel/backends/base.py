@@ -68,6 +68,10 @@ class Backend:
         """Whether a sweep would try such a kernel on such a problem. For traced values too."""
         return 1.0
 
+    def may_advise(self, kernel: Kernel) -> bool:
+        """False for a kernel that a user cannot call, whose rows only teach."""
+        return True
+
     def minds_alignment(self, kernel: Kernel, operation: Operation) -> bool:
         """Whether measurements on 16-byte aligned rows say nothing about other sizes.
 

@@ -150,6 +150,9 @@ class Triton(Backend):
             return SCALE_BLOCK if operation.dtype in _QUANTISED else VECTOR_ELEMENTS
         return _TMA_ALIGNMENT_BYTES // operation.in_bytes if kernel.schedule == PERSISTENT else 1
 
+    def may_advise(self, kernel: Kernel) -> bool:
+        return kernel.solution != INDUCTOR
+
     def unaligned_below(self, operation: Operation) -> int:
         """Unless a row is a multiple of 16 elements, Triton loads it one element at a time."""
         return VECTOR_ELEMENTS * operation.in_bytes

@@ -35,14 +35,17 @@ def pytorch_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None)
 
 
 class Card:
-    is_capturing = staticmethod(torch.cuda.is_current_stream_capturing)
-
     def __init__(self, index: int, model: "Model") -> None:
         self.index, self.model = index, model
         with torch.cuda.device(index):
             self._library = Library(str(torch.version.cuda))
         name = f"{model.gpu.name}-cublaslt-{self._library.version}.jsonl"
         self.winners = Winners(build.default_cache() / "winners" / name)
+
+    def is_capturing(self) -> bool:
+        """The default stream cannot be captured, which spares most eager calls the driver."""
+        on_default = not torch._C._cuda_getCurrentRawStream(self.index)
+        return not on_default and torch.cuda.is_current_stream_capturing()
 
     def gemm(self, problem: Problem, kernel: Kernel, builds: Builds) -> Gemm | None:
         """None if this release of the library refuses the kernel, or if it is not built yet."""

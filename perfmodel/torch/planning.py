@@ -167,7 +167,8 @@ def planner_for(device: torch.device, settings: Settings) -> Planner | None:
         return PLANNERS[device, settings]
     except KeyError:
         pass
-    if device.type == "cuda" and torch.cuda.is_initialized() and Card.is_capturing():
+    started = device.type == "cuda" and torch.cuda.is_initialized()
+    if started and torch.cuda.is_current_stream_capturing():
         return None  # The library cannot start inside a graph. A warm-up call starts it.
     with _CREATING:
         if (device, settings) not in PLANNERS:

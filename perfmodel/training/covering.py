@@ -59,7 +59,8 @@ def _coverage(rows: Samples, operation: Operation, context: Any) -> Coverage:
         if aligned and backend.minds_alignment(kernel, operation):
             aligned_only.append(i)
         # A library's solutions are known one by one, often only where they won.
-        if shapes < enough and not kernel.solution and not kernel.is_library_default:
+        seldom = shapes < enough and not kernel.solution and not kernel.is_library_default
+        if seldom or not backend.may_advise(kernel):
             rare.append(i)
     winners = frame[frame["winner"] == 1]
     places = by_kernel.index.get_indexer(winners["kernel"]).tolist()
