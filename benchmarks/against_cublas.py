@@ -27,7 +27,7 @@ CHECKS = Path(__file__).with_name("checks")
 SHAPE = ["m", "n", "k"]
 SHAPES, TOP, SAMPLED = 100, 8, 5
 DEFAULT = Kernel("cublas")
-POOLS = {"no compiler": "cublas,cublaslt", "with CUTLASS": None}
+POOLS = {"no compiler": "cublas,cublaslt", "with CUTLASS": "cublas,cublaslt,cutlass"}
 
 
 def fresh_problems(model: perfmodel.Model) -> list[Problem]:

@@ -25,4 +25,6 @@ def _run(ready: Barrier, turn: Lock, prepare: Callable[[], Timing]) -> Rows:
     finally:
         ready.wait()
     with turn:
-        return timing()
+        rows = timing()
+    print(f"Timed {len(rows)} cases", flush=True)
+    return rows

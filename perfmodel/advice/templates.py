@@ -8,6 +8,7 @@ import numpy as np
 
 from perfmodel.advice.goals import doubt_of
 from perfmodel.advice.triton_times import triton_times
+from perfmodel.backends.triton import INDUCTOR
 from perfmodel.core.context import PROGRAM
 from perfmodel.core.gpu import Gpu
 from perfmodel.core.kernel import Kernel
@@ -19,10 +20,12 @@ from perfmodel.predictor.part import ESTIMATE
 from perfmodel.predictor.routing import Route
 from perfmodel.predictor.scope import Scope
 
-_LAUNCH_US = 0.8  # The least that a further kernel adds to a graph.
+# These were set on 89 compiled layers on an H100, none of them the benchmark's.
+_LAUNCH_US = 1.1  # What a further kernel adds to a graph.
 _L2_BYTES_PER_CLOCK = 32  # For each SM, reads and writes together.
-_LANES = 128  # Instructions that an SM's threads retire in a clock.
-_OTHER_KERNEL = 0.03  # The rows are of our kernel, and a template is another of the same design.
+_LANES = 64  # Counted instructions that an SM's threads retire in a clock.
+_LEAST_FUSED_US = 0.2  # Nothing hides an epilogue's first instructions and loads.
+_OTHER_KERNEL = 0.03  # The further doubt if the rows are of our kernel alone.
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,8 @@ def judge(fitted: Fitted, problem: Problem, epilogue: Epilogue | None) -> Verdic
         return None
     triton, default = rivals
     context = triton.coverage.context
-    kernels = [kernel for kernel in triton.coverage.offered if _suits(kernel, problem)]
+    templates = [kernel for kernel in triton.coverage.kernels if kernel.solution == INDUCTOR]
+    kernels = [k for k in templates or triton.coverage.offered if _suits(k, problem)]
     times = triton_times(fitted, problem.operation, context)
     (row,) = prediction.predict_rows(fitted, [(problem, default)])
     if not (kernels and times and row):
@@ -63,7 +67,8 @@ def judge(fitted: Fitted, problem: Problem, epilogue: Epilogue | None) -> Verdic
         default_us += _separate_us(problem, epilogue, fitted.gpu)
     order = np.argsort(times_us, kind="stable")
     unsure = doubt_of(fitted, problem, Route.of(kernels[order[0]], triton), False)
-    doubt = math.hypot(unsure, doubt_of(fitted, problem, default, True)) + _OTHER_KERNEL
+    doubt = math.hypot(unsure, doubt_of(fitted, problem, default, True))
+    doubt += 0 if templates else _OTHER_KERNEL
     winners = [kernels[i] for i in order if math.log(default_us) - math.log(times_us[i]) > doubt]
     return Verdict(winners, float(times_us[order[0]]), default_us, context)
 
@@ -89,20 +94,23 @@ def _rivals(fitted: Fitted, problem: Problem) -> tuple[Scope, Route] | None:
 def _suits(kernel: Kernel, problem: Problem) -> bool:
     """A template loads the rows past an edge, which our kernel skips. So half must be inside."""
     fits = kernel.tile_m < max(2 * problem.m, 32) and kernel.tile_n < max(2 * problem.n, 64)
-    return fits and not (kernel.schedule or kernel.split_k or kernel.solution)
+    return fits and not (kernel.schedule or kernel.split_k) and kernel.solution in ("", INDUCTOR)
 
 
 def _arithmetic_us(problem: Problem, kernel: Kernel, epilogue: Epilogue, gpu: Gpu) -> float:
     """In a template nothing hides it, and it falls on the SMs that have tiles."""
     tiles = math.ceil(problem.m / kernel.tile_m) * math.ceil(problem.n / kernel.tile_n)
     elements = math.ceil(tiles * problem.batch / gpu.sm_count) * kernel.tile_m * kernel.tile_n
-    return elements * epilogue.instructions / (_LANES * gpu.clock_mhz)
+    return _LEAST_FUSED_US + elements * epilogue.instructions / (_LANES * gpu.clock_mhz)
 
 
 def _separate_us(problem: Problem, epilogue: Epilogue, gpu: Gpu) -> float:
-    """A launch, and D's way through memory at the peak rate. So it errs toward the default."""
-    d_bytes = problem.m * problem.n * problem.batch * problem.operation.out_bytes
+    """A launch, and the arithmetic beside D's way through memory at the peak rate."""
+    elements = problem.m * problem.n * problem.batch
+    d_bytes = elements * problem.operation.out_bytes
     in_l2 = d_bytes < gpu.l2_mb * 2**20 / 2
     l2_rate = _L2_BYTES_PER_CLOCK * gpu.sm_count * gpu.clock_mhz
     passes = 2 if epilogue.replaces_d else 1
-    return _LAUNCH_US + passes * d_bytes / (l2_rate if in_l2 else gpu.dram_gbps * 1e3)
+    memory_us = passes * d_bytes / (l2_rate if in_l2 else gpu.dram_gbps * 1e3)
+    arithmetic_us = elements * epilogue.instructions / (_LANES * gpu.sm_count * gpu.clock_mhz)
+    return _LAUNCH_US + math.hypot(memory_us, arithmetic_us)

@@ -83,6 +83,10 @@ class Backend:
         """Rows aligned to fewer bytes run erratically, and are scored and trusted apart."""
         return 0
 
+    def needs_own_rows_below(self, kernel: Kernel, operation: Operation, context: str) -> int:
+        """Under this alignment in bytes, other kernels' rows do not vouch for this one."""
+        return 0
+
     def family(self, kernel: Kernel, operation: Operation) -> str:
         """The name of the physics that describes the kernel."""
         return "tile" if kernel.tile_m else "library"

@@ -5,6 +5,7 @@ from functools import cache
 from itertools import product
 
 from perfmodel.backends.base import Backend, only, stage_bytes
+from perfmodel.core.context import PROGRAM
 from perfmodel.core.errors import PerfmodelError, unknown
 from perfmodel.core.gpu import Gpu
 from perfmodel.core.kernel import DEFAULT_GROUP_M, Kernel
@@ -156,6 +157,11 @@ class Triton(Backend):
     def unaligned_below(self, operation: Operation) -> int:
         """Unless a row is a multiple of 16 elements, Triton loads it one element at a time."""
         return VECTOR_ELEMENTS * operation.in_bytes
+
+    def needs_own_rows_below(self, kernel: Kernel, operation: Operation, context: str) -> int:
+        """Each build spills in its own way. Only the `burst` plan samples them all, and thinly."""
+        by_pointers = operation.is_dense and kernel.schedule != PERSISTENT
+        return self.unaligned_below(operation) if by_pointers and context == PROGRAM else 0
 
     def family(self, kernel: Kernel, operation: Operation) -> str:
         return "fused" if operation.precision in _FUSED_PLANS else "tile"

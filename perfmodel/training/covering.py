@@ -46,17 +46,19 @@ def coverages(
 
 def _coverage(rows: Samples, operation: Operation, context: Any) -> Coverage:
     backend, p = backends.get(rows.key[0]), rows.p
-    frame = rows.frame.assign(aligned=p.alignment >= FAST_ALIGNMENT_BYTES, problem=rows.problem_ids)
+    frame = rows.frame.assign(alignment=p.alignment, problem=rows.problem_ids)
     by_kernel = frame.groupby("kernel").agg(
-        aligned=("aligned", "all"), shapes=("problem", "nunique")
+        alignment=("alignment", "min"), shapes=("problem", "nunique")
     )
     enough = min(_ENOUGH_SHAPES, _ENOUGH_SHARE * by_kernel["shapes"].max())
     kernels = [rows.kernels[i] for i in by_kernel.index]
     aligned_only, rare = [], []
-    for i, (kernel, aligned, shapes) in enumerate(
+    for i, (kernel, alignment, shapes) in enumerate(
         zip(kernels, *by_kernel.T.to_numpy(), strict=True)
     ):
-        if aligned and backend.minds_alignment(kernel, operation):
+        below = backend.needs_own_rows_below(kernel, operation, context)
+        below = below or FAST_ALIGNMENT_BYTES * backend.minds_alignment(kernel, operation)
+        if 0 < below <= alignment:
             aligned_only.append(i)
         # A library's solutions are known one by one, often only where they won.
         seldom = shapes < enough and not kernel.solution and not kernel.is_library_default

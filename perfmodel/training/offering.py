@@ -103,7 +103,15 @@ def mark_outclassed(fitted: Fitted, measured: list[Samples]) -> Fitted:
             return coverage
         tier = fitted.remember(routing.scope_tiers, coverage.operation, coverage.context)[0]
         tunable = [scope for scope in tier if scope.part.family != "library"]
-        shapes = frames[part.key][list(SIZE_COLUMNS)].drop_duplicates()
+        # A user's Triton kernel only resembles ours, where a Hopper pick is the one measured.
+        has_hopper = any(scope.part.family in ("hopper", "nvjet") for scope in tunable)
+        if part.backend == "triton" and has_hopper:
+            return replace(coverage, outclassed=True)
+        rows = frames[part.key]
+        rows = rows[rows["context"] == coverage.context]
+        if rows.empty:
+            return coverage
+        shapes = rows[list(SIZE_COLUMNS)].drop_duplicates()
         shapes = shapes.sample(min(len(shapes), _SHAPES_TO_JUDGE), random_state=0)
         sizes = np.ascontiguousarray(shapes.to_numpy(np.float64))
         with_it = _least_us(fitted, tunable, sizes)
