@@ -24,7 +24,6 @@ from torch._inductor.async_compile import AsyncCompile
 from torch.nn.functional import gelu, linear, relu, silu
 
 import perfmodel.torch
-from benchmarks.transformer import llama
 from benchmarks.turns import Rows, Timing, in_turns
 from perfmodel.core.gpu import gpu_name
 from perfmodel.sweep.shapes import Ranges, Sizes, log_uniform
@@ -38,7 +37,7 @@ EPILOGUES: dict[str, Callable[..., torch.Tensor]] = {
     "silu gate": lambda x, w, bias, other: silu(linear(x, w)) * other,
 }
 SHAPES, TOKENS, LAUNCHES, REPLAYS, REST_US = 30, (16, 512), 8, 15, 300
-PROCESSES = {"default": 1, "guided": 1, "max-autotune": 4}  # For the layers.
+PROCESSES = {"default": 1, "guided": 1, "max-autotune": 5}  # For the layers.
 Timer = Callable[[Stopwatch], float]
 Case = Callable[[str], tuple[float, Timer]]  # Compiles in one way, and gives the seconds.
 
@@ -87,6 +86,8 @@ def layer(sizes: Sizes, epilogue: str, way: str) -> tuple[float, Timer]:
 
 
 def transformer(count: int, way: str) -> tuple[float, Timer]:
+    from benchmarks.transformer import llama  # It takes seconds to import.
+
     model = llama()
     tokens = torch.randint(model.config.vocab_size, (1, count), device="cuda")
     function, seconds = compiled(lambda x: model(x, use_cache=False).logits, way, tokens)
@@ -105,7 +106,10 @@ def prepare(way: str, kind: str, cases: dict[str, Case], caches: str, model: str
     AsyncCompile.wait_pool_ready()
     if way == "guided" and not perfmodel.torch.guide_inductor(model=model):
         raise SystemExit("this release of PyTorch cannot be guided")
-    ready = {name: case(way) for name, case in cases.items()}
+    ready = {}
+    for name, case in cases.items():
+        ready[name] = case(way)
+        print(f"{way}, {name}: {ready[name][0]:.1f} s", flush=True)
 
     def timing() -> Rows:
         stopwatch = Stopwatch(2000, 60 << 20)

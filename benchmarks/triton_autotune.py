@@ -1,6 +1,7 @@
 """Triton's autotuner with and without the pruner, on a GPU: tuning time, and the speed it finds.
 
-The kernel here gave no training rows. Each search starts with an empty compilation cache.
+The kernel here gave no training rows. Each search starts with an empty compilation cache, and
+times with our stopwatch: Triton's own timer is far noisier. The picks are timed afresh in `program`.
 """
 
 import argparse
@@ -8,6 +9,8 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -73,14 +76,29 @@ class Layer:
         assert (out - expected).abs().max() < 0.05 * expected.abs().max()
 
 
-def search(layers: list[Layer], gpu: str, top: int | None) -> tuple[float, Any, list[Any]]:
-    """Seconds, with loading the model; the kernel; and each layer's chosen configuration."""
+def graph_us(run: Callable[[Any], object], sets: list[Any], stopwatch: Stopwatch) -> float:
+    graph = capture(run, sets, len(sets))
+    graph.replay()
+    return statistics.median(stopwatch.times_us([graph.replay] * 7, GRAPH_US)) / len(sets)
+
+
+def bench(stopwatch: Stopwatch, call: Callable[[], object], quantiles: Any) -> list[float]:
+    """The autotuner's `do_bench`, in milliseconds."""
+    call()
+    return [graph_us(lambda _: call(), [None], stopwatch) / 1e3] * len(quantiles)
+
+
+def search(
+    layers: list[Layer], gpu: str, top: int | None, stopwatch: Stopwatch
+) -> tuple[float, Any, list[Any]]:
+    """Seconds, with reading the model; the kernel; and each layer's chosen configuration."""
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
         start = time.perf_counter()
         names: Any = {"sizes": ("rows", "columns", "depth"), "blocks": ("BR", "BC", "BD")}
         prune = perfmodel.load(gpu).triton_pruner("tn", **names, top=top) if top else None
         kernel = triton.jit(linear_relu)
-        tuner = triton.autotune(CONFIGS, list(names["sizes"]), prune_configs_by=prune)(kernel)
+        keys, timer = list(names["sizes"]), partial(bench, stopwatch)
+        tuner = triton.autotune(CONFIGS, keys, prune_configs_by=prune, do_bench=timer)(kernel)
         chosen = []
         for layer in layers:
             layer.run(tuner)
@@ -93,18 +111,18 @@ def search(layers: list[Layer], gpu: str, top: int | None) -> tuple[float, Any, 
 
 
 def runtime_us(layer: Layer, kernel: Any, config: Any, stopwatch: Stopwatch) -> float:
-    """A burst on cold operands, as the collector times it. Triton's own timer is far noisier."""
+    def write_x(own: Layer) -> None:
+        own.tensors[0].mul_(1)
 
     def run(own: Layer) -> None:
+        write_x(own)
         own.run(kernel, **config.all_kwargs())
 
     run(layer)
     (rough_us,) = stopwatch.times_us([lambda: run(layer)], GRAPH_US)
     launches = min(max(round(GRAPH_US / rough_us), 1), MAX_LAUNCHES)
     copies = [Layer(layer.sizes) for _ in range(launches)]
-    graph = capture(run, copies, launches)
-    graph.replay()
-    return statistics.median(stopwatch.times_us([graph.replay] * 7, GRAPH_US)) / launches
+    return graph_us(run, copies, stopwatch) - graph_us(write_x, copies, stopwatch)
 
 
 def main() -> None:
@@ -120,8 +138,10 @@ def main() -> None:
     drawn = log_uniform(Random(2027), Ranges((16, 8192), (256, 16384), (256, 16384), 16, 16), 0)
     sizes = (s for s in drawn if 2 * s[0] * s[1] * s[2] < 200e9)
     layers = [Layer(next(sizes)) for _ in range(arguments.shapes)]
-    triton.testing.do_bench(lambda: None)  # Loads what both searches need.
-    searches = {top: search(layers, arguments.gpu, top) for top in (*arguments.top, None)}
+    search([Layer((16, 16, 16))], arguments.gpu, 1, stopwatch)  # Loads what all searches need.
+    searches = {
+        top: search(layers, arguments.gpu, top, stopwatch) for top in (*arguments.top, None)
+    }
     # Every pick is timed again, as the least of many noisy timings flatters the wider search.
     rows = [
         {"top": top, "tuning_s": seconds, **dict(zip("mnk", layer.sizes, strict=True))}

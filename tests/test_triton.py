@@ -55,3 +55,15 @@ def test_the_autotuner_takes_the_pruner(h100):
     tuner = triton.autotune(configs, ["m"], prune, do_bench=print)(_matmul)
     tuner.nargs = {"a": torch.zeros(1).half(), "m": 64}
     assert tuner.prune_configs({"n": 64, "k": 64}) == configs[:1]
+
+
+def test_jobs_that_share_a_build_are_compiled_once():
+    from collectors.triton_builds import stand_in
+
+    def builds(*sizes, **settings):
+        kernel = Kernel("triton", 16, 32, 16, stages=3, warps=4, **settings)
+        return len({stand_in(Job(Problem(*each), kernel)) for each in sizes})
+
+    assert builds((1, 64, 4096, 1), (333, 1600, 32, 7)) == 1
+    assert builds((8, 64, 64), (8, 65, 64), (8, 64, 65)) == 3
+    assert builds((8, 64, 64), (8, 128, 64), solution="inductor") == 2

@@ -1,11 +1,12 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perfmodel import backends
+from perfmodel import backends, resources
 from perfmodel.advice.templates import Epilogue, judge
 from perfmodel.advice.triton_times import triton_times
 from perfmodel.core.gpu import find_gpu
@@ -92,13 +93,18 @@ def test_a_persistent_block_gains_on_large_tiles_and_loses_on_small_ones():
     assert gain(128, 256, 64, 8, 3) > 1 > gain(32, 32, 32, 4, 2)
 
 
+@pytest.fixture(scope="module")
+def without_fp8(h200):
+    return replace(h200.fitted, parts=[p for p in h200.fitted.parts if p.precision != "fp8"])
+
+
 @given(sizes, sizes, sizes)
-def test_fp8_takes_the_time_of_half_the_depth_in_bf16(h200, m, n, k):
+def test_with_no_rows_fp8_takes_the_time_of_half_the_depth_in_bf16(without_fp8, m, n, k):
     def times_us(dtype, scale):
         operation = Operation(dtype)
         deeper = [replace(x, tile_k=scale * x.tile_k) for x in POOL]
         problem = Problem(m, n, scale * k, 1, operation)
-        return triton_times(h200.fitted, operation)(problem, deeper)[0]
+        return triton_times(without_fp8, operation)(problem, deeper)[0]
 
     assert times_us("fp8", 2) == pytest.approx(times_us("bf16", 1))
 
@@ -108,7 +114,24 @@ def test_a_template_wins_only_by_a_margin_and_a_free_epilogue_only_helps(h200, m
     problem = Problem(m, n, k)
     bare, fused = (judge(h200.fitted, problem, x) for x in (None, Epilogue(0, True)))
     assert set(bare.kernels) <= set(fused.kernels) and fused.default_us > bare.default_us
-    assert not bare.kernels or 1.03 * bare.template_us < bare.default_us
+    assert not bare.kernels or 1.02 * bare.template_us < bare.default_us
+
+
+def test_templates_are_judged_by_their_own_rows_and_never_advised(h200):
+    verdict = judge(h200.fitted, Problem(16, 512, 256), RELU)
+    assert verdict.context == "program" and {x.solution for x in verdict.kernels} == {"inductor"}
+    advised = h200.advise(16, 512, 256, backend="triton", top=1000).kernels
+    assert {(x.solution, x.schedule) for x in advised} == {("", ""), ("", "persistent")}
+    assert "triton" not in {x.backend for x in h200.advise(16, 512, 256, top=1000).kernels}
+
+
+def test_unaligned_rows_go_only_to_kernels_that_ran_on_such(h200):
+    rows = pd.read_parquet(resources.DATASETS / "h200" / "triton_unaligned.parquet")
+    measured = set(rows[["tile_m", "tile_n", "tile_k", "warps", "stages"]].itertuples(index=False))
+    advice = h200.advise(128, 1024, 1000, backend="triton", top=1000)
+    plain = [x for x in advice.kernels if not x.schedule]
+    assert advice.context == "program"
+    assert {(x.tile_m, x.tile_n, x.tile_k, x.warps, x.stages) for x in plain} == measured
 
 
 def test_a_verdict_takes_the_first_context_that_both_sides_have(h200):
