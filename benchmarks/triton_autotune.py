@@ -1,7 +1,7 @@
 """Triton's autotuner with and without the pruner, on a GPU: tuning time, and the speed it finds.
 
 The kernel here gave no training rows. Each search starts with an empty compilation cache, and
-times with our stopwatch: Triton's own timer is far noisier. The picks are timed afresh in `program`.
+times with our stopwatch, as Triton's own is far noisier. The picks are timed afresh in `program`.
 """
 
 import argparse
