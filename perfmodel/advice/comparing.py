@@ -7,10 +7,11 @@ from typing import Any, Final
 from perfmodel.advice.serving import serving_model
 from perfmodel.advice.wording import LIBRARY_NAMES
 from perfmodel.backends.frameworks import FRAMEWORKS
-from perfmodel.core.calls import NO_CALL, pytorch_call
+from perfmodel.backends.pytorch import call_of
+from perfmodel.core.calls import NO_CALL
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.kernel import Kernel
-from perfmodel.core.operation import SCALE_BLOCK, SPARSE, Operation
+from perfmodel.core.operation import SPARSE, Operation
 from perfmodel.core.problem import Problem
 from perfmodel.predictor import prediction, routing
 from perfmodel.predictor.fitted import Fitted
@@ -23,7 +24,6 @@ CANNOT_TELL: Final = "cannot tell"
 NO_ANSWER: Final = "no answer"
 SPEEDUPS = ("speedup", "speedup_lo", "speedup_hi")
 _QUANTISED = ("fp8", "fp8_row", "fp8_block", "int8", "w4a16")
-_DENSE_CALLS = {"fp8": "torch._scaled_mm", "int8": "torch._int_mm"}
 
 
 def compared_rows(fitted: Fitted, problem: Problem, context: str) -> list[Row]:
@@ -69,22 +69,12 @@ def _baseline(fitted: Fitted, problem: Problem, context: str) -> Row:
 
 def _answer(fitted: Fitted, problem: Problem, backend: str, context: str) -> Row:
     routes = fitted.remember(routing.find_routes, Kernel(backend), problem.operation, context)
-    _check_sizes(problem)
     return _blank(problem, backend) | prediction.first_answer(fitted, problem, routes)[1]
-
-
-def _check_sizes(problem: Problem) -> None:
-    """PyTorch's own rules, where the backend does not state them."""
-    call = _call(problem.operation)
-    if call == _DENSE_CALLS["int8"] and (problem.m <= 16 or problem.n % 8 or problem.k % 8):
-        raise PerfmodelError(f"{call} needs m over 16, and n and k in multiples of 8")
-    if problem.dtype == "w4a16" and (problem.n % 8 or problem.k % SCALE_BLOCK):
-        raise PerfmodelError("w4a16 needs n in multiples of 8, and k in whole groups of 128")
 
 
 def _blank(problem: Problem, backend: str) -> Row:
     operation = problem.operation
-    kernel = _call(operation) or f"{LIBRARY_NAMES[backend]}'s default"
+    kernel = call_of(operation) or f"{LIBRARY_NAMES[backend]}'s default"
     return {
         "kind": operation.kind.removesuffix(" grouped"),
         **problem.to_row(),
@@ -93,10 +83,6 @@ def _blank(problem: Problem, backend: str) -> Row:
         "kernel": f"{FRAMEWORKS[backend]}'s layer" if backend in FRAMEWORKS else kernel,
         **dict.fromkeys((*prediction.COLUMNS, *SPEEDUPS, "verdict", "reason", "find_out")),
     }
-
-
-def _call(operation: Operation) -> str:
-    return pytorch_call(operation) or _DENSE_CALLS.get(operation.dtype, "")
 
 
 def _judged(row: Row, baseline: Row) -> Row:

@@ -8,7 +8,7 @@ import numpy as np
 
 from perfmodel.advice.goals import Goal
 from perfmodel.backends.frameworks import FRAMEWORKS
-from perfmodel.core.calls import pytorch_call
+from perfmodel.backends.pytorch import call_of
 from perfmodel.core.context import BURST, IMPORTED, PROGRAM
 from perfmodel.core.kernel import Kernel
 from perfmodel.core.operation import KIND_COLUMNS, Operation
@@ -124,14 +124,12 @@ def caveats(table: Table, asked: str = PROGRAM) -> list[str]:
     bases = _distinct(outside)
     notes = [_BASES[basis] for basis in bases if basis != UNMEASURED]
     if UNMEASURED in bases:
-        grouped = {operation.is_grouped for operation in _operations(table, UNMEASURED)}
+        grouped = {operation.is_grouped for operation in _operations(table, "basis", UNMEASURED)}
         notes += [_UNMEASURED_GROUPED if x else _BASES[UNMEASURED] for x in sorted(grouped)]
-    if ESTIMATE in bases:
-        calls = {x.kind: pytorch_call(x) for x in _operations(table, ESTIMATE) if not x.is_dense}
-        notes += [
-            f"The time of {kind} is for {call}. A serving framework may run another kernel."
-            for kind, call in calls.items()
-        ]
+    notes += [
+        f"The time of {kind} is for {call}. A serving framework may run another kernel."
+        for kind, call in _calls(table).items()
+    ]
     backends = _distinct(table.get("best_backend", table.get("backend", ())))
     notes += [_BACKEND_NOTES[name] for name in backends if name in _BACKEND_NOTES]
     for basis in _distinct(table["power_basis"]):
@@ -145,12 +143,21 @@ def caveats(table: Table, asked: str = PROGRAM) -> list[str]:
     return notes
 
 
-def _operations(table: Table, basis: str) -> Iterator[Operation]:
-    """The kinds of product among the rows that have this basis."""
-    names = [name for name in ("basis", "dtype", *KIND_COLUMNS) if name in table]
+def _calls(table: Table) -> dict[str, str]:
+    """By kind, PyTorch's call that the default kernel's times are for."""
+    if "backend" in table:
+        defaults = _operations(table, "backend", None, "", "cublas", "rocblas", "hipblaslt")
+    else:
+        defaults = _operations(table, "basis", *_BASES)
+    return {x.kind: call_of(x) for x in defaults if call_of(x) and x.kind != "fp8"}
+
+
+def _operations(table: Table, column: str, *wanted: str | None) -> Iterator[Operation]:
+    """The kinds of product among the rows that have one of these values. None is an empty one."""
+    names = [name for name in (column, "dtype", *KIND_COLUMNS) if name in table]
     columns = table if isinstance(table, dict) else table[names].drop_duplicates()
     for own, *values in zip(*(columns[name] for name in names), strict=True):
-        if own == basis:
+        if (own if isinstance(own, str) else None) in wanted:
             yield Operation.from_row(
                 {n: x for n, x in zip(names[1:], values, strict=True) if x == x}
             )

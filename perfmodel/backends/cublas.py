@@ -1,9 +1,11 @@
 """cuBLAS's default kernel, which is what `torch.matmul` runs."""
 
+from perfmodel.backends import pytorch
 from perfmodel.backends.base import Backend, only
 from perfmodel.core.gpu import Gpu
 from perfmodel.core.kernel import Kernel
 from perfmodel.core.operation import Operation
+from perfmodel.core.problem import Problem
 
 
 class Cublas(Backend):
@@ -17,6 +19,9 @@ class Cublas(Backend):
 
     def alignment(self, kernel: Kernel, operation: Operation) -> int:
         return 16 if operation.dtype.startswith("fp8") else 1
+
+    def candidates(self, problem: Problem, gpu: Gpu) -> list[Kernel]:
+        return [] if pytorch.demands(self.name, problem) else super().candidates(problem, gpu)
 
     def minds_alignment(self, kernel: Kernel, operation: Operation) -> bool:
         return operation.dtype not in ("fp32", "fp64")

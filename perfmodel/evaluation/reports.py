@@ -30,7 +30,7 @@ from perfmodel.training.fit import MIN_SHAPES, validate
 from perfmodel.training.samples import Samples
 from perfmodel.training.validation import Method, trace_runtime
 
-SCOPE_COLUMNS = ["gpu", "backend", "family", "dtype", "layout", "context", "sizes"]
+SCOPE_COLUMNS = ["gpu", "backend", "family", "dtype", "kind", "layout", "context", "sizes"]
 _HEADERS = {
     "mean_error": "mean error",
     "median_error": "median",
@@ -116,12 +116,22 @@ def _rows(
 ) -> list[dict[str, Any]]:
     methods |= baselines(samples, methods["model"]["runtime_us"].to_numpy())
     rows = [
-        {"gpu": samples.gpu.name, "method": method, **row, **labels}
+        {"gpu": samples.gpu.name, "kind": _kind(samples.key[2]), "method": method, **row, **labels}
         for method, predicted in methods.items()
         for row in metrics.score(samples, predicted)
     ]
     scopes = [[row[name] for name in SCOPE_COLUMNS] for row in rows]
     return [rows[i] for i in sorted(range(len(rows)), key=lambda i: scopes.index(scopes[i]))]
+
+
+def _kind(precision: str) -> str:
+    """What a part has beside its dtype: `grouped`, `2:4`, or nothing."""
+    return precision.partition(" ")[2]
+
+
+def _named(table: pd.DataFrame) -> pd.DataFrame:
+    """For people, with dtypes such as `bf16 grouped`."""
+    return table.assign(dtype=(table["dtype"] + " " + table["kind"]).str.strip())
 
 
 def _table(rows: list[dict[str, Any]], notes: list[str]) -> pd.DataFrame:
@@ -145,6 +155,7 @@ def stored_accuracy(fitted: Fitted) -> pd.DataFrame:
             if c.transferred or not part.accuracy:
                 layouts.setdefault((c.operation.dtype, c.context), {})[c.operation.layout] = None
         labels = {"gpu": fitted.gpu.name, "backend": part.backend, "family": part.family}
+        labels["kind"] = _kind(part.precision)
         rows += [labels | {"method": part.basis} | row for row in part.accuracy]
         labels["method"] = TRANSFERRED if part.accuracy else part.basis
         for (dtype, context), names in layouts.items():
@@ -162,7 +173,7 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         labels.remove("basis")
     if (table.groupby("backend")["family"].nunique() > 1).any():
         labels.insert(1, "family")
-    out = table[[*labels, "shapes"]].dropna(axis=1, how="all")
+    out = _named(table)[[*labels, "shapes"]].dropna(axis=1, how="all")
     for name, header in _HEADERS.items():
         if table[name].notna().any():
             out[header] = table[name].map(percent)
@@ -187,6 +198,7 @@ def overview(table: pd.DataFrame) -> pd.DataFrame:
         known = group[group[name].notna()]
         return percent(np.average(known[name], weights=known[weight])) if len(known) else ""
 
+    table = _named(table)
     measured = table["basis"] == "measured"
     keys = [table["gpu"], table["backend"], table["dtype"].where(measured, ""), table["context"]]
     rows = []

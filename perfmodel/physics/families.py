@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from perfmodel.physics import blockwise, fused, fused_moe, library, packed, power, textbook
+from perfmodel.physics import pytorch_calls as calls
 from perfmodel.physics.equations import Equations, named, under
 from perfmodel.physics.hopper import constants as hopper
 from perfmodel.physics.hopper import counters, estimates, waves
@@ -26,6 +27,11 @@ FAMILIES: dict[str, tuple[Estimator, dict[str, Constant]]] = {
     "fused": (fused.estimate, fused_moe.CONSTANTS),
     "library": (library.estimate, library.CONSTANTS),
     "packed": (packed.estimate, packed.CONSTANTS),
+    "row_scaled": (calls.row_scaled, calls.CONSTANTS),
+    "block_scaled": (calls.block_scaled, calls.CONSTANTS),
+    "integer": (calls.integer, calls.CONSTANTS),
+    "grouped": (calls.grouped, calls.CONSTANTS),
+    "sparse": (calls.sparse, calls.CONSTANTS),
     "tile": (blockwise.estimate, blockwise.CONSTANTS),
     "tiled": (textbook.estimate, textbook.CONSTANTS),
 }

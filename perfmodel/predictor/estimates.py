@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from perfmodel import resources
+from perfmodel.backends import pytorch
 from perfmodel.backends.frameworks import FRAMEWORKS
-from perfmodel.core.calls import PACKED_CALL, pytorch_call
+from perfmodel.core.calls import PACKED_CALL
 from perfmodel.core.checking import Checked, checked
 from perfmodel.core.gpu import read_toml
 from perfmodel.core.kernel import Kernel
@@ -50,9 +51,10 @@ def stored_figures() -> Figures:
 
 
 def estimate_part(fitted: Fitted, operation: Operation) -> Part:
-    """The vendor library's physics with borrowed constants, for any layout and size."""
+    """Physics with borrowed constants, for any layout and size."""
     library, loan = fitted.gpu.library, loan_for(fitted, DTYPES[operation.dtype].units)
-    if not operation.is_dense:
+    own = _of_same_call(fitted, operation)
+    if own or not operation.is_dense:
         loan = loan.as_far()
     spreads = stored_figures().spreads
     coverage = [
@@ -66,12 +68,36 @@ def estimate_part(fitted: Fitted, operation: Operation) -> Part:
         )
         for layout in LAYOUTS
     ]
-    is_packed = pytorch_call(operation) == PACKED_CALL
-    physics = Physics(runtime_equations("packed" if is_packed else "library"), loan.constants)
+    physics = own or _borrowed(operation, loan)
     interval = interval_of(loan, spreads)
     return Part(
         library, "library", operation.precision, ESTIMATE, physics, coverage, interval=interval
     )
+
+
+def _borrowed(operation: Operation, loan: Loan) -> Physics:
+    equations = runtime_equations(
+        "packed" if pytorch.call_of(operation) == PACKED_CALL else "library"
+    )
+    return Physics(equations, equations.guesses | loan.constants)
+
+
+def has_same_call(fitted: Fitted, operation: Operation) -> bool:
+    return _of_same_call(fitted, operation) is not None
+
+
+def _of_same_call(fitted: Fitted, operation: Operation) -> Physics | None:
+    """That of a part which timed the same kernel, in another layout, dtype or size."""
+    name = pytorch.physics_of(operation, fitted.gpu)
+    if name == "library":
+        return None
+    # A part from an earlier release, or from another chip's rows, has the library's equations.
+    constants = runtime_equations(name).constants.keys()
+    for part in fitted.parts:
+        same = pytorch.physics_of(part.coverage[0].operation, fitted.gpu) == name
+        if same and part.backend == "cublas" and part.physics.constants.keys() == constants:
+            return part.physics
+    return None
 
 
 def estimate_credits(fitted: Fitted) -> list[str]:

@@ -14,7 +14,7 @@ from perfmodel.core.problem import Problem
 from perfmodel.predictor import coverage as coverages
 from perfmodel.predictor.chips import with_chip
 from perfmodel.predictor.coverage import FAST_ALIGNMENT_BYTES, Coverage
-from perfmodel.predictor.estimates import estimate_part
+from perfmodel.predictor.estimates import estimate_part, has_same_call
 from perfmodel.predictor.fitted import Fitted
 from perfmodel.predictor.grouped import grouped_parts
 from perfmodel.predictor.part import UNMEASURED, Part
@@ -54,12 +54,13 @@ def scope_tiers(fitted: Fitted, operation: Operation, context: str) -> list[list
         for model in with_chip(fitted)
         for each in dict.fromkeys([context, *CONTEXTS])
     ]
-    if operation.sparsity:
+    if operation.sparsity and not has_same_call(fitted, operation):
         # Beside its doubled peak, cuSPARSELt is far slower than any lender: no estimate holds.
         if not any(tiers):
             raise PerfmodelError(
-                f"{fitted.gpu.name} has no model of {operation.sparsity} sparse products. "
-                "`perfmodel collect kinds -o new.parquet` times them, for `perfmodel train`"
+                f"{fitted.gpu.name} has no model of {operation.sparsity} sparse products in "
+                f"{operation.dtype}. `perfmodel collect kinds -o new.parquet` times them in bf16, "
+                "for `perfmodel train`"
             )
         return [tier for tier in tiers if tier]
     estimate = fitted.remember(estimate_part, replace(operation.plain.covered_as, layout="tn"))

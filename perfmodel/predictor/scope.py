@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from perfmodel import backends
+from perfmodel.backends import pytorch
 from perfmodel.core.context import BURST
 from perfmodel.core.gpu import Gpu
 from perfmodel.core.kernel import Kernel
@@ -78,6 +79,10 @@ class Scope:
         alignment = np.minimum(p.input_alignment, p.d_alignment * (p.in_bytes / p.out_bytes))
         usable = fits * (alignment >= tracer.input("alignment_bytes"))
         usable = usable * backends.get(self.part.backend).takes_depth(p.k, k.split_k)
+        asked = p._replace(m=p.tokens)
+        for rule in pytorch.size_rules(self.part.backend, self.operation):
+            size = getattr(asked, rule.size)
+            usable = usable * (rule.padded(size) <= size)
         return Traced(
             p, k, gpu, self.part.estimate(p, k, gpu), seen, self.part.trust(p) * seen, usable
         )

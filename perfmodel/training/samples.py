@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from perfmodel import backends
+from perfmodel.backends import pytorch
 from perfmodel.core import schema
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.gpu import Gpu
@@ -50,6 +51,14 @@ class Samples:
     @property
     def k(self) -> Kernels:
         return Kernels._make(self.table[len(Problems._fields) :])
+
+    @property
+    def physics(self) -> str:
+        """The name of its equations: its family's, unless PyTorch's call has its own."""
+        if self.key[0] != "cublas":
+            return self.key[1]
+        operation = Operation.from_row(self.frame[list(OPERATION_COLUMNS)].iloc[0].to_dict())
+        return pytorch.physics_of(operation, self.gpu)
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -110,7 +119,8 @@ class Samples:
     def scopes(self) -> Iterator[tuple[dict[str, str], np.ndarray]]:
         """The groups of rows that are scored and trusted separately, the largest first."""
         below = backends.get(self.key[0]).unaligned_below(Operation(self.frame["dtype"].iloc[0]))
-        sizes = by_sizes(self.p, below, {name: name for name in (PLAIN, BATCHED, UNALIGNED)})
+        asked = self.p._replace(batch=self.column("batch"))  # Experts make no batch.
+        sizes = by_sizes(asked, below, {name: name for name in (PLAIN, BATCHED, UNALIGNED)})
         names = ["dtype", "layout", "context", "sizes"]
         groups = self.frame.assign(sizes=sizes).groupby(names).indices
         for values, rows in sorted(groups.items(), key=lambda item: -len(item[1])):

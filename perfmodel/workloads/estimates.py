@@ -5,12 +5,31 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
+from perfmodel.backends import pytorch
 from perfmodel.core import schema
 from perfmodel.predictor.part import ESTIMATE
 from perfmodel.predictor.shared_power import EXTRAPOLATED
 
 Predict = Callable[[pd.DataFrame], pd.DataFrame]
 _BEST_COLUMNS = ["best_kernel", "best_backend", "best_runtime_us"]
+
+
+def runnable(problems: pd.DataFrame, library: str) -> pd.DataFrame:
+    """With the sizes that a program must pad to, where PyTorch's call refuses its own."""
+    problems = problems.copy()
+    operations, index = schema.operations(problems)
+    for i, operation in enumerate(operations):
+        for rule in pytorch.size_rules(library, operation):
+            sizes = problems.loc[index == i, rule.size]
+            problems.loc[index == i, rule.size] = rule.padded(sizes).astype(sizes.dtype)
+    return problems
+
+
+def padding_notes(problems: pd.DataFrame, library: str) -> list[str]:
+    """On the products that `runnable` changes."""
+    changed = (runnable(problems, library)[list("mnk")] != problems[list("mnk")]).any(axis=1)
+    broken = (pytorch.demands(library, problem) for problem in schema.problems(problems[changed]))
+    return [f"{rules}, so some GEMMs are timed at padded sizes." for rules in dict.fromkeys(broken)]
 
 
 def is_rough(problems: pd.DataFrame, answers: pd.DataFrame, stands_for: pd.Series) -> pd.Series:

@@ -98,6 +98,11 @@ def summarise(workload: Workload, models: Sequence[Fitted], context: str = PROGR
         *wording.caveats(other_power, parse_context(context)),
         *[display.EXTRAPOLATED_NOTE] * bool(extrapolated.any()),
         *estimates.notes(table),
+        *(
+            note
+            for library in dict.fromkeys(fitted.gpu.library for fitted in models)
+            for note in estimates.padding_notes(workload.gemms[workload.supported], library)
+        ),
         *(f"No model: {reason}" for reason in table["reason"].dropna().unique()),
         *workload.notes,
     ]
@@ -145,6 +150,7 @@ def _default(fitted: Fitted, problems: pd.DataFrame) -> pd.DataFrame:
 
 def _rows(workload: Workload, fitted: Fitted, context: str) -> pd.DataFrame:
     problems = workload.gemms.loc[workload.supported, list(GEMM_COLUMNS)].assign(context=context)
+    problems = estimates.runnable(problems, fitted.gpu.library)
     answers = _answers(fitted, problems)
     stands_for = workload.gemms.get("stands_for", pd.Series("", workload.gemms.index))
     rough = estimates.is_rough(problems, answers, stands_for[problems.index])
