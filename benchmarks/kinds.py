@@ -1,4 +1,4 @@
-"""Scores scaled, packed and grouped products. Takes a folder with `GPU_kinds.csv`."""
+"""Scores each kind of product. Takes a folder with `GPU_kinds.csv`."""
 
 import sys
 from pathlib import Path
@@ -13,8 +13,7 @@ from perfmodel.training.metrics import geometric_mean, relative_error
 
 def scores(path: Path, gpu: str) -> pd.DataFrame:
     model = perfmodel.load(gpu)
-    rows = pd.read_csv(path).assign(context="program")
-    rows = model.predict(rows[rows["sparsity"].isna()])
+    rows = model.predict(pd.read_csv(path).assign(context="program"))
     operations, index = schema.operations(rows)
     peaks = [model.gpu.peak_flops_of(operations[i]) for i in index]
     seconds = pd.DataFrame(

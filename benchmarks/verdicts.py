@@ -17,8 +17,9 @@ def verdicts(path: Path, gpu: str) -> pd.DataFrame:
     model, rows = perfmodel.load(gpu), pd.read_csv(path)
     baseline_us = rows[rows["bias"] == 1].set_index(SHAPE)["runtime_us"]
     said = pd.concat(model.compare(*shape).to_frame() for shape in baseline_us.index)
-    said = said[(said["backend"] == "cublas") & (said["sparsity"] == "")]
-    quantised = rows[rows["dtype"] != "bf16"].merge(said, on=[*SHAPE, "dtype"])
+    said, rows = said[said["backend"] == "cublas"], rows.fillna({"sparsity": ""})
+    changed = (rows["dtype"] != "bf16") | (rows["sparsity"] != "")
+    quantised = rows[changed].merge(said, on=[*SHAPE, "dtype", "sparsity"])
     quantised = quantised.join(baseline_us.rename("baseline_us"), SHAPE)
     was_faster = quantised["runtime_us"] < quantised["baseline_us"]
     return pd.crosstab(quantised["verdict"], was_faster.rename("measured faster"))

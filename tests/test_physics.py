@@ -25,12 +25,14 @@ H100 = find_gpu("h100")
 MACHINE = Machine.of(H100)
 HOPPER = backends.get("cutlass").legal_kernels(Operation(), H100)
 OPTIONS = [{"split_k": 4}, {"swap_ab": 1, "pdl": 1}, {"swizzle": 8}, {"raster": "n"}]
+CALLS = ("row_scaled", "block_scaled", "integer", "grouped", "sparse")
 KERNELS = {
     "hopper": HOPPER
     + [replace(kernel, **options) for kernel in HOPPER[:56:9] for options in OPTIONS],
     "fused": [Kernel("triton", 128, 64, 32), Kernel("triton", 16, 256, 64, split_k=4)],
     "library": [Kernel("cublas")],
     "packed": [Kernel("cublas")],
+    **{name: [Kernel("cublas")] for name in CALLS},
     "tile": [Kernel("triton", 128, 64, 32), Kernel("triton", 16, 256, 64, split_k=4)],
     "tiled": backends.get("tiled").catalogue(Operation("fp32")),
     "nvjet": backends.get("cublaslt").candidates(Problem(128, 2048, 8192), H100)[::4],

@@ -128,7 +128,7 @@ def caveats(table: Table, asked: str = PROGRAM) -> list[str]:
         notes += [_UNMEASURED_GROUPED if x else _BASES[UNMEASURED] for x in sorted(grouped)]
     notes += [
         f"The time of {kind} is for {call}. A serving framework may run another kernel."
-        for kind, call in _calls(table).items()
+        for kind, call in timed_calls(table).items()
     ]
     backends = _distinct(table.get("best_backend", table.get("backend", ())))
     notes += [_BACKEND_NOTES[name] for name in backends if name in _BACKEND_NOTES]
@@ -143,7 +143,7 @@ def caveats(table: Table, asked: str = PROGRAM) -> list[str]:
     return notes
 
 
-def _calls(table: Table) -> dict[str, str]:
+def timed_calls(table: Table) -> dict[str, str]:
     """By kind, PyTorch's call that the default kernel's times are for."""
     if "backend" in table:
         defaults = _operations(table, "backend", None, "", "cublas", "rocblas", "hipblaslt")

@@ -79,7 +79,7 @@ def demands(backend: str, problem: Problem) -> str:
 def check_sizes(backend: str, problem: Problem) -> None:
     if broken := demands(backend, problem):
         legal = padded(backend, problem)
-        raise PerfmodelError(f"{broken}: pad {problem} to {legal.m}x{legal.n}x{legal.k}")
+        raise PerfmodelError(f"{broken}, so pad the sizes to {legal.m}x{legal.n}x{legal.k}")
 
 
 def physics_of(operation: Operation, gpu: Gpu) -> str:

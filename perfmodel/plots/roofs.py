@@ -1,6 +1,7 @@
 """Roofline plots, for speed and for energy."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from perfmodel.core import cells, schema
 from perfmodel.core.context import BURST, IMPORTED, PROGRAM
 from perfmodel.core.errors import PerfmodelError, unknown
 from perfmodel.core.gpu import find_gpu
-from perfmodel.core.operation import DTYPES, parse_dtype
+from perfmodel.core.operation import DTYPES, SPARSE, Operation, parse_dtype
 from perfmodel.core.problem import flop, operand_bytes
 from perfmodel.io import kernel_work
 from perfmodel.plots import style
@@ -67,12 +68,17 @@ def roofline(
         dots = _dots(points, models, energy) if work is None else _work_dots(work, models, energy)
         dtypes = dtypes or list(dots["dtype"].unique())
     dtypes = list(dict.fromkeys(DTYPES[name].units for name in dtypes))
-    roofs = [(m, d) for m in models for d in dtypes if d in m.gpu.peak_tflops]
+    roofs = [(m, Operation(d)) for m in models for d in dtypes if d in m.gpu.peak_tflops]
     if not roofs:
         models[0].gpu.peak_flops(dtypes[0])
+    if dots is not None and "sparsity" in dots:
+        sparse = set(dots.loc[dots["sparsity"] == SPARSE, ["gpu", "dtype"]].itertuples(index=False))
+        roofs += [
+            (m, replace(x, sparsity=SPARSE)) for m, x in roofs if (m.gpu.name, x.dtype) in sparse
+        ]
 
     # The view always takes in the ridges, wherever the points are.
-    marks = [m.gpu.peak_flops(d) / m.gpu.dram_gbps / 1e9 for m, d in roofs]
+    marks = [m.gpu.peak_flops_of(x) / m.gpu.dram_gbps / 1e9 for m, x in roofs]
     reach = [min(marks) / 30, max(marks) * 8]
     if dots is not None and dots["x"].notna().any():
         reach += [dots["x"].min() / 1.6, dots["x"].max() * 1.6]
@@ -205,6 +211,7 @@ def _dots(points: pd.DataFrame, models: list[Fitted], energy: bool) -> pd.DataFr
     work = pd.Series(schema.by_operation(table, flop))
     gpus = table["gpu"].fillna(models[0].gpu.name) if "gpu" in table else models[0].gpu.name
     dots = pd.DataFrame({"dtype": table["dtype"], "gpu": gpus, "tile": style.tile_names(table)})
+    dots["sparsity"] = table.get("sparsity")
     if "name" in table:
         dots["name"] = [
             display.label(row) for row in schema.records(table[["name", "m", "n", "k"]])
@@ -247,13 +254,14 @@ def _marks(table: pd.DataFrame, kind: str) -> tuple[Any, Any]:
 
 
 def _draw_roofs(
-    ax: Axes, roofs: list[tuple[Fitted, str]], reach: tuple[float, float], energy: bool
+    ax: Axes, roofs: list[tuple[Fitted, Operation]], reach: tuple[float, float], energy: bool
 ) -> list[float]:
     heights = []
-    for i, (model, dtype) in enumerate(roofs):
+    for i, (model, operation) in enumerate(roofs):
+        dtype = operation.kind
         gpu, colour = model.gpu, _ROOF_COLOURS[i % len(_ROOF_COLOURS)]
         scale = 1e3 / gpu.power_limit_w if energy else 1.0
-        lines = [("datasheet", "-", gpu.peak_tflops[dtype], gpu.dram_gbps)]
+        lines = [("datasheet", "-", gpu.peak_flops_of(operation) / 1e12, gpu.dram_gbps)]
         if dtype in model.achieved_tflops and model.achieved_gbps:
             lines.append(("measured", "--", model.achieved_tflops[dtype], model.achieved_gbps))
         for kind, dashes, tflops, gbps in lines:

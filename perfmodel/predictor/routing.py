@@ -59,8 +59,8 @@ def scope_tiers(fitted: Fitted, operation: Operation, context: str) -> list[list
         if not any(tiers):
             raise PerfmodelError(
                 f"{fitted.gpu.name} has no model of {operation.sparsity} sparse products in "
-                f"{operation.dtype}. `perfmodel collect kinds -o new.parquet` times them in bf16, "
-                "for `perfmodel train`"
+                f"{operation.dtype}{' with experts' * operation.is_grouped}. `perfmodel collect "
+                "kinds -o new.parquet` times single ones in bf16, for `perfmodel train`"
             )
         return [tier for tier in tiers if tier]
     estimate = fitted.remember(estimate_part, replace(operation.plain.covered_as, layout="tn"))

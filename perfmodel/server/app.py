@@ -18,6 +18,7 @@ from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from perfmodel import __version__
+from perfmodel.advice.wording import timed_calls
 from perfmodel.api import Model, load
 from perfmodel.core import schema
 from perfmodel.core.errors import PerfmodelError, unknown
@@ -95,7 +96,7 @@ def create_app(
 
     def explain(request: KernelRequest) -> Json:
         explanation = model(request.gpu).explain(**request.arguments())
-        return explanation.to_dict() | {"lines": explanation.lines()}
+        return _with_call(explanation.to_dict()) | {"lines": explanation.lines()}
 
     # One answer takes less time than handing it to a thread would.
     @app.post("/advise", response_model=Json)
@@ -113,7 +114,7 @@ def create_app(
         """One kernel's runtime and energy. With no kernel, the library's default."""
         frame = pd.DataFrame([request.arguments()])
         frame.attrs["source"] = ""
-        return schema.records(model(request.gpu).predict(frame))[0]
+        return _with_call(schema.records(model(request.gpu).predict(frame))[0])
 
     @app.post("/compare")
     def compare(request: ShapeRequest) -> Json:
@@ -150,9 +151,8 @@ def create_app(
         frame = pd.DataFrame([request.arguments() for request in requests])
         frame.attrs["source"] = "body"
         groups = frame.groupby(pd.Series([request.gpu for request in requests]))
-        return schema.records(
-            pd.concat([model(gpu).predict(rows) for gpu, rows in groups]).sort_index()
-        )
+        table = pd.concat([model(gpu).predict(rows) for gpu, rows in groups]).sort_index()
+        return [_with_call(row) for row in schema.records(table)]
 
     return app
 
@@ -172,6 +172,12 @@ def _described(model: Model) -> Json:
         "coverage": schema.records(model.accuracy()),
         "forms": code.forms(model),
     }
+
+
+def _with_call(row: Json) -> Json:
+    """Names PyTorch's call, where the time is for one of its own."""
+    calls = timed_calls({name: [value] for name, value in row.items()})
+    return row | {"call": calls.popitem()[1]} if calls else row
 
 
 def _json(content: Any) -> Response:

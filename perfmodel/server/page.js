@@ -2,7 +2,7 @@
 const $ = selector => document.querySelector(selector);
 const form = $("form");
 const fields = [...form.querySelectorAll("[name]")];
-const SIZES = ["m", "n", "k", "batch"];
+const SIZES = ["m", "n", "k", "batch", "experts", "top_k"];
 const MAX_SIZE = 2 ** 31 - 1;
 const TYPING_PAUSE_MS = 400;
 const CHOICES_SHOWN = 3;
@@ -99,7 +99,7 @@ const measuredRows = gpu => gpu.coverage.reduce((sum, row) => sum + (row.basis =
 const isChip = gpu => gpu.name.startsWith("gfx");
 
 function basisOf(gpu, dtype) {
-  const row = gpu.coverage.find(row => row.dtype === dtype && row.rows);
+  const row = gpu.coverage.find(row => row.dtype === dtype && !row.kind && row.rows);
   if (!(dtype in gpu.dtypes)) return "This card lacks it.";
   if (!row) return "Not measured on this card.";
   return `Measured on this ${row.basis === "measured" && !isChip(gpu) ? "card" : "chip"}${THROUGH[row.backend] ?? ""}.`;
@@ -132,8 +132,9 @@ async function loadGpus() {
 
 // The answer
 
-function drawRoofline(gpu, dtype, intensity, tflops) {
-  const svg = $("svg"), peak = gpu.peak_tflops[gpu.dtypes[dtype]], slope = gpu.dram_gbps / 1e3, ridge = peak / slope;
+function drawRoofline(gpu, {dtype, sparsity}, intensity, tflops) {
+  const peak = gpu.peak_tflops[gpu.dtypes[dtype]] * (sparsity ? 2 : 1);
+  const svg = $("svg"), slope = gpu.dram_gbps / 1e3, ridge = peak / slope;
   const log = Math.log10;
   const x0 = Math.floor(log(Math.min(intensity, ridge / 10))), x1 = Math.ceil(log(Math.max(intensity, ridge) * 2));
   const y0 = Math.floor(log(Math.min(tflops, slope * 10 ** x0))), y1 = log(peak) + 0.4;
@@ -171,7 +172,9 @@ function showRanking(ranking) {
 function show(query, advice, why) {
   const first = advice.ranking[0], gpu = gpus.get(query.gpu);
   const shape = `${first.batch > 1 ? `${first.batch} products of ` : ""}${first.m}x${first.n}x${first.k}`;
-  const question = `${shape} ${first.dtype} ${first.layout}${first.bias ? " with a bias" : ""} on ${gpu.title}`;
+  const kind = [first.dtype, first.layout, first.sparsity && `${first.sparsity} sparse`,
+                first.experts > 1 && `to ${first.top_k ?? 1} of ${first.experts} experts`, first.bias && "with a bias"];
+  const question = `${shape} ${kind.filter(Boolean).join(" ")} on ${gpu.title}`;
   document.title = `${question} – perfmodel`;
   $("#question").textContent = `${question}, ${first.basis === "roofline estimate" ? "estimated" : CONTEXTS[first.context]}`;
   $("#verdict").textContent = advice.verdict;
@@ -179,19 +182,20 @@ function show(query, advice, why) {
   list("#notes", [...advice.notes, ...(advice.ranking.some(row => row.pred_energy_j) ? [SUSTAINED] : [])]);
   const nearby = why.nearby.map(size => `${size.m}x${size.n}x${size.k} gains ${(100 * size.gain).toFixed(0)}%: ${size.change}.`);
   list("#reason", [...why.lines, ...nearby]);
-  drawRoofline(gpu, first.dtype, why.flop_per_byte, why.pred_tflops);
-  offerCode(gpu, first);
+  drawRoofline(gpu, first, why.flop_per_byte, why.pred_tflops);
+  offerCode(gpu, first, why.call);
   $("main").hidden = false;
 }
 
 // The code
 
-function offerCode(gpu, first) {
+function offerCode(gpu, first, call) {
   const forms = Object.keys(gpu.forms), isDefault = !first.tile_m && !first.solution;
   const own = isDefault ? undefined : forms.find(name => gpu.forms[name].includes(first.backend));
   $("#use").textContent = own ? ""
     : first.backend === "aiter" ? "Rank 1 goes into aiter's tuned table: its solution gives the libtype and kernelName."
     : first.backend in THROUGH ? "Rank 1 is the framework's own call, which has no tile to choose."
+    : isDefault && call ? `Rank 1 is the default, which has no tile to choose: ${call}.`
     : isDefault ? "Rank 1 is the library's default. PyTorch runs it already, so there is nothing to change."
     : "Rank 1 has no form as code.";
   $("#form").replaceChildren();
@@ -233,7 +237,7 @@ function alternatives(query) {
   const own = Object.keys(gpus.get(query.gpu)?.dtypes ?? {});
   const dtypes = own.includes(query.dtype) ? [defaults.dtype] : own;
   const cards = [...gpus.values()].filter(gpu => query.dtype in gpu.dtypes).slice(0, CHOICES_SHOWN);
-  const options = ["objective", "layout", "bias", "context", "batch"];
+  const options = ["objective", "layout", "bias", "context", "batch", "sparsity", "top_k"];
   return [
     ...options.map(name => [{[name]: defaults[name]}]),
     dtypes.map(dtype => ({dtype})),

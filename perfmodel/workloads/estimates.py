@@ -11,7 +11,7 @@ from perfmodel.predictor.part import ESTIMATE
 from perfmodel.predictor.shared_power import EXTRAPOLATED
 
 Predict = Callable[[pd.DataFrame], pd.DataFrame]
-_BEST_COLUMNS = ["best_kernel", "best_backend", "best_runtime_us"]
+BEST_COLUMNS = ["best_kernel", "best_backend", "best_runtime_us"]
 
 
 def runnable(problems: pd.DataFrame, library: str) -> pd.DataFrame:
@@ -25,9 +25,13 @@ def runnable(problems: pd.DataFrame, library: str) -> pd.DataFrame:
     return problems
 
 
+def resized(problems: pd.DataFrame, others: pd.DataFrame) -> pd.Series:
+    return (problems[list("mnk")] != others[list("mnk")]).any(axis=1)
+
+
 def padding_notes(problems: pd.DataFrame, library: str) -> list[str]:
     """On the products that `runnable` changes."""
-    changed = (runnable(problems, library)[list("mnk")] != problems[list("mnk")]).any(axis=1)
+    changed = resized(problems, runnable(problems, library))
     broken = (pytorch.demands(library, problem) for problem in schema.problems(problems[changed]))
     return [f"{rules}, so some GEMMs are timed at padded sizes." for rules in dict.fromkeys(broken)]
 
@@ -46,7 +50,7 @@ def label(answers: pd.DataFrame, rough: pd.Series) -> pd.DataFrame:
     answers.loc[borrowed, ["pred_runtime_lo_us", "pred_runtime_hi_us"]] = np.nan
     answers.loc[borrowed, ["basis", "in_range"]] = ESTIMATE, False
     answers.loc[borrowed & answers["power_basis"].notna(), "power_basis"] = EXTRAPOLATED
-    answers[_BEST_COLUMNS] = answers[_BEST_COLUMNS].mask(rough, axis=0)
+    answers[BEST_COLUMNS] = answers[BEST_COLUMNS].mask(rough, axis=0)
     return answers
 
 

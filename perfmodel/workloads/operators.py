@@ -4,7 +4,7 @@ import math
 from operator import index
 from typing import Any, NamedTuple
 
-from perfmodel.core.operation import Operation
+from perfmodel.core.operation import SPARSE, Operation
 from perfmodel.workloads.calls import Call, grouped_along_k
 
 
@@ -17,6 +17,7 @@ class Inputs(NamedTuple):
     scales: tuple[int, int] | None = None  # A's and B's.
     offsets: int | None = None  # Where the groups of a grouped product end.
     is_packed: bool = False  # B holds 4-bit weights, in an order of the kernel's own.
+    is_sparse: bool = False  # The first input holds 2:4 weights, and the second is A's transpose.
 
 
 # The operators that launch a GEMM themselves. aten::linear and aten::matmul call one of these.
@@ -32,6 +33,7 @@ OPERATORS = {
     "aten::_scaled_grouped_mm_v2": Inputs(scales=(2, 5), offsets=8),
     "aten::_weight_int4pack_mm": Inputs(is_packed=True),
     "aten::_weight_int4pack_mm_for_cpu": Inputs(is_packed=True),
+    "aten::_cslt_sparse_mm": Inputs(a=1, bias=2, is_sparse=True),
     "aten::addmm": Inputs(a=1, addend=0),
     "aten::addmm_": Inputs(a=1, addend=0),
     "aten::_addmm_activation": Inputs(a=1, addend=0),
@@ -40,11 +42,10 @@ OPERATORS = {
     "aten::addmv": Inputs(a=1, addend=0),
     "aten::addmv_": Inputs(a=1, addend=0),
 }
-# Sparse products, and those of other mixed types.
+# CUTLASS's sparse products, and those of other mixed types.
 OPERATORS_WITHOUT_MODEL = {
     "aten::_weight_int8pack_mm",
     "aten::_mixed_dtypes_linear",
-    "aten::_cslt_sparse_mm",
     "aten::_sparse_semi_structured_linear",
     "aten::_sparse_semi_structured_mm",
     "aten::_sparse_semi_structured_addmm",
@@ -64,6 +65,8 @@ def operator_call(name: str, details: dict[str, Any]) -> Call:
     inputs, dims = OPERATORS[name], details["Input Dims"]
     if inputs.is_packed:
         return _packed(name, dims)
+    if inputs.is_sparse:
+        return _sparse(name, inputs, details)
     a_dims, b_dims = dims[inputs.a : inputs.a + 2]
     strides = details.get("Input Strides", [])[inputs.a : inputs.a + 2]
     if len(b_dims) == 1:
@@ -73,7 +76,7 @@ def operator_call(name: str, details: dict[str, Any]) -> Call:
     *batch, m, k = map(index, a_dims)
     n = index(b_dims[-1])
     stated = details["Input type"][inputs.a]
-    dtype = "fp8" if "Float8" in stated else _TYPES.get(stated, stated)
+    dtype = _dtype(stated)
     if "Float4" in stated:
         dtype, k = "fp4", 2 * k  # Each element holds two values.
 
@@ -94,6 +97,23 @@ def operator_call(name: str, details: dict[str, Any]) -> Call:
     if inputs.scales and dtype == "fp8":
         call = _scaled(call, inputs, details)
     return _grouped(call, dims, inputs.offsets) if inputs.offsets else call
+
+
+def _dtype(stated: str) -> str:
+    return "fp8" if "Float8" in stated else _TYPES.get(stated, stated)
+
+
+def _sparse(name: str, inputs: Inputs, details: dict[str, Any]) -> Call:
+    dims, dtype = details["Input Dims"], _dtype(details["Input type"][inputs.a])
+    k, m = map(index, dims[inputs.a])
+    n = index(dims[0][0])
+    if len(dims[0]) == 1:  # Older releases keep the weights and their indices in one vector.
+        stored = Operation.parse(dtype, sparsity=SPARSE)
+        n = round(n * stored.in_bytes / stored.weight_bytes / max(k, 1))
+    strides = details.get("Input Strides")
+    layout = "nn" if strides and strides[inputs.a][0] != 1 and m > 1 else "tn"
+    bias = int(inputs.bias is not None and dims[inputs.bias : inputs.bias + 1] == [[n]])
+    return Call(m, n, k, 1, dtype, layout, name=name, bias=bias, sparsity=SPARSE)
 
 
 def _packed(name: str, dims: list[Any]) -> Call:

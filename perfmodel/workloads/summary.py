@@ -149,9 +149,12 @@ def _default(fitted: Fitted, problems: pd.DataFrame) -> pd.DataFrame:
 
 
 def _rows(workload: Workload, fitted: Fitted, context: str) -> pd.DataFrame:
-    problems = workload.gemms.loc[workload.supported, list(GEMM_COLUMNS)].assign(context=context)
-    problems = estimates.runnable(problems, fitted.gpu.library)
+    asked = workload.gemms.loc[workload.supported, list(GEMM_COLUMNS)].assign(context=context)
+    problems = estimates.runnable(asked, fitted.gpu.library)
     answers = _answers(fitted, problems)
+    # Advice for the padded sizes would not run the GEMM that the report lists.
+    best = estimates.BEST_COLUMNS
+    answers[best] = answers[best].mask(estimates.resized(asked, problems), axis=0)
     stands_for = workload.gemms.get("stands_for", pd.Series("", workload.gemms.index))
     rough = estimates.is_rough(problems, answers, stands_for[problems.index])
     answers = estimates.label(answers, rough)
