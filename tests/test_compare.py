@@ -34,7 +34,7 @@ def test_a_verdict_rests_on_the_intervals_of_one_context(h100, m, n, k, experts,
 
 def test_the_times_are_those_of_predict(h200):
     table = h200.compare(512, 4096, 4096).to_frame().query("context == 'program'")
-    predicted = h200.predict(table[["m", "n", "k", "dtype"]])
+    predicted = h200.predict(table[["m", "n", "k", "dtype", "sparsity"]])
     for name in "pred_runtime_us", "pred_energy_j", "basis", "power_basis":
         pd.testing.assert_series_equal(table[name], predicted[name], check_dtype=False)
 
@@ -59,8 +59,8 @@ def test_a_kind_with_no_answer_has_its_reason(cli):
     text = cli("compare 8 1024 1000 --gpu a100").out
     for words in (
         "has no fp8 mode",
-        "m over 16",
-        "groups of 128",
+        "m of at least 17",
+        "k in multiples of 128",
         "collect kinds",
         "Nothing is sure",
     ):
@@ -68,8 +68,9 @@ def test_a_kind_with_no_answer_has_its_reason(cli):
     assert perfmodel.load("v100").compare(64, 64, 64)[0]["kind"] == "fp16"
 
 
-def test_the_way_to_find_out_runs(cli, stand_in, h100):
-    (row,) = (row for row in h100.compare(64, 1024, 1024)[:7] if row["kind"] == "int8")
+def test_the_way_to_find_out_runs(cli, stand_in):
+    rows = perfmodel.load("gh200").compare(64, 1024, 1024)
+    (row,) = (row for row in rows if row["kind"] == "int8")
     command = re.search("`perfmodel (.*)`", row["find_out"])[1]
     for dtype in KINDS[:-1]:
         (timed,) = cli(command.replace("TYPE", dtype), "--format json").rows

@@ -48,8 +48,7 @@ def test_each_kind_has_its_own_bytes_and_flop():
 @pytest.mark.parametrize(
     "kind",
     [
-        {"dtype": "w4a16"},
-        {"dtype": "fp8_row"},
+        {"dtype": "fp8_row", "experts": 64, "top_k": 6},
         {"dtype": "fp8_block", "experts": 128, "top_k": 8},
         {"dtype": "w4a16", "experts": 32, "top_k": 4},
     ],
@@ -74,8 +73,8 @@ def test_a_kind_with_no_rows_is_a_labelled_estimate_above_its_roof(model, kind):
 def test_one_table_may_mix_kinds(model):
     rows = times(model, m=1, num_experts=[None, 0, 64, 64], top_k=[None, 0, 1, 8])
     dense, zero, one, eight = rows["pred_runtime_us"]
-    assert dense == zero and list(rows["basis"] == "measured") == [True, True, False, False]
-    assert 4 * one < eight < 8 * one
+    assert dense == zero and list(rows["basis"] == "measured") == [True] * 4
+    assert 3 * one < eight < 8 * one
 
 
 def test_pytorchs_packed_kernel_pays_only_for_few_tokens(model):
@@ -97,7 +96,8 @@ def test_sparsity_survives_a_spreadsheet(cell):
         ({"top_k": 2}, "needs both"),
         ({"experts": 4, "top_k": 8}, "cannot exceed"),
         ({"experts": 2.5}, "whole number"),
-        ({"sparsity": "2:4"}, "no model of 2:4 sparse"),
+        ({"sparsity": "2:4", "dtype": "fp8"}, "no model of 2:4 sparse products in fp8"),
+        ({"sparsity": "2:4", "experts": 8}, "in bf16 with experts"),
         ({"sparsity": "50%"}, "2:4 or empty"),
         ({"sparsity": "2:4", "dtype": "fp32"}, "takes bf16"),
         ({"experts": 8, "backend": "cublaslt", "tile_m": 128, "tile_n": 128}, "no bf16 grouped"),

@@ -84,3 +84,13 @@ def test_the_command_takes_a_tables_card_and_shares_out_experts(cli, tmp_path):
     assert "\nh200," in cli("report shapes.csv --format csv").out
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral"}))
     assert "1 of 2" in cli("report config.json --tokens 8 --tp 4 --ep 4 --gpu h100").out
+
+
+def test_sizes_that_pytorch_refuses_are_timed_padded(h100):
+    asked = pd.DataFrame({"m": 1, "n": 4096, "k": [4096, 2752], "dtype": ["int8", "w4a16"]})
+    result = perfmodel.report(asked, h100)
+    table = result.table.sort_values("dtype")
+    padded = h100.predict(asked.assign(m=[17, 1], k=[4096, 2816]))
+    assert list(table["pred_runtime_us"]) == list(padded["pred_runtime_us"])
+    assert list(table["m"]) == [1, 1] and table["best_kernel"].isna().all()
+    assert sum("timed at padded sizes" in note for note in result.notes) == 2

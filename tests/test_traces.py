@@ -107,7 +107,7 @@ def test_a_matrix_times_a_vector_is_a_product_of_one_row(read):
         (launch(50, ("Cijk_Alik_Bljk", 80), call="hipGraphLaunch"), "graphs"),
         (launch(50, ("triton_tem_fused_mm_0", 80), ("triton_poi_fused_addmm", 9)), "torch.compile"),
         (launch(50, ("marlin::Marlin<8>", 80), ("flash_fwd<cutlass::gemm::X>", 9)), "Marlin"),
-        ([operator("_cslt_sparse_mm", MM, 45), *launch(50, ("a", 80))], "sparse_mm.*no model"),
+        ([operator("_weight_int8pack_mm", MM, 45), *launch(50, ("a", 80))], "pack_mm.*no model"),
     ],
 )
 def test_gemm_time_that_is_not_listed_is_named(read, h100, missing, words):
@@ -154,3 +154,20 @@ def test_real_traces_are_covered_whole(shared, h200, name):
     (totals,) = result.totals.to_dict("records")
     assert totals["traced_covered_us"] / totals["traced_us"] == pytest.approx(1, abs=0.01)
     assert totals["total_us"] > 0
+
+
+@pytest.mark.parametrize("weights", [[256, 72], [256 * 72]])
+@pytest.mark.parametrize("flag", ["True", "False"])
+def test_a_sparse_product_is_read_from_its_transpose(read, weights, flag):
+    values = ["", "", "", "", "", flag]
+    event = operator("_cslt_sparse_mm", [weights, [128, 64], [256]], Concrete_Inputs=values)
+    (row,) = read(event).gemms.to_dict("records")
+    assert [row[x] for x in ("m", "n", "k", "bias", "sparsity")] == [64, 256, 128, 1, "2:4"]
+    assert bool(row.get("stands_for")) == (flag == "False")
+
+
+def test_a_grouped_product_has_the_time_of_both_its_kernels(read):
+    event = operator("_grouped_mm", [[512, 128], [8, 128, 256], [8]])
+    kernels = *launch(2, ("prepare_grouped_gemm_data", 2)), *launch(5, ("cutlass::gemm", 30))
+    (row,) = read(event, *kernels).gemms.to_dict("records")
+    assert (row["m"], row["experts"], row["traced_us"]) == (512, 8, 32)

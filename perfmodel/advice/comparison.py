@@ -14,6 +14,7 @@ from perfmodel.advice.comparing import (
     compared_rows,
 )
 from perfmodel.advice.serving import serving_model
+from perfmodel.advice.wording import SPARSE_FORM
 from perfmodel.backends.frameworks import FRAMEWORKS
 from perfmodel.core.calls import PACKED_CALL
 from perfmodel.core.problem import Problem
@@ -70,6 +71,8 @@ class Comparison(Sequence[Any]):
             notes += [f"Data: {credit}" for credit in credits]
         if any(row["kernel"] == PACKED_CALL for row in rows):
             notes.append("Frameworks run faster 4-bit kernels, such as Marlin. None is modelled.")
+        if any(row["sparsity"] for row in rows):
+            notes.append(SPARSE_FORM)
         if not all(row["in_range"] for row in rows):
             notes.append("* An estimate, or outside the training range.")
         if any(row["power_basis"] not in (None, MEASURED) for row in rows):

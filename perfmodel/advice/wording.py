@@ -11,7 +11,7 @@ from perfmodel.backends.frameworks import FRAMEWORKS
 from perfmodel.backends.pytorch import call_of
 from perfmodel.core.context import BURST, IMPORTED, PROGRAM
 from perfmodel.core.kernel import Kernel
-from perfmodel.core.operation import KIND_COLUMNS, Operation
+from perfmodel.core.operation import KIND_COLUMNS, SPARSE, Operation
 from perfmodel.io.text import number
 from perfmodel.predictor.part import ESTIMATE, MEASURED, SAME_CHIP, TRANSFERRED, UNMEASURED
 from perfmodel.predictor.shared_power import EXTRAPOLATED
@@ -28,6 +28,10 @@ UNMEASURED_PICK = "Unmeasured: ranked by the physics alone. Time such a kernel b
 RANKED_BY_TIME = (
     "Ranked by time, as the power of a kernel among the fastest is not measured. "
     "The fastest nearly always uses the least energy too."
+)
+SPARSE_FORM = (
+    "Sparse products were timed with transpose_result=True and the first algorithm. "
+    "PyTorch's sparse tensors leave that flag off, and may be much faster."
 )
 _UNMEASURED_GROUPED = (
     "* Unmeasured: fitted on our dense Triton rows, and on public timings and tunings of vLLM's "
@@ -126,10 +130,12 @@ def caveats(table: Table, asked: str = PROGRAM) -> list[str]:
     if UNMEASURED in bases:
         grouped = {operation.is_grouped for operation in _operations(table, "basis", UNMEASURED)}
         notes += [_UNMEASURED_GROUPED if x else _BASES[UNMEASURED] for x in sorted(grouped)]
+    calls = timed_calls(table)
     notes += [
         f"The time of {kind} is for {call}. A serving framework may run another kernel."
-        for kind, call in timed_calls(table).items()
+        for kind, call in calls.items()
     ]
+    notes += [SPARSE_FORM] * any(SPARSE in kind for kind in calls)
     backends = _distinct(table.get("best_backend", table.get("backend", ())))
     notes += [_BACKEND_NOTES[name] for name in backends if name in _BACKEND_NOTES]
     for basis in _distinct(table["power_basis"]):

@@ -68,9 +68,9 @@ def notes(table: pd.DataFrame) -> list[str]:
     timed = table[table["pred_runtime_us"].notna()]
     told = []
     if "stands_for" in timed:
-        rows = timed.loc[timed["stands_for"] != "", ["stands_for", "dtype", "batch"]]
-        for real, dtype, batch in rows.itertuples(index=False):
-            nearest = f"batched {dtype}" if batch > 1 else dtype
+        rows = timed.loc[timed["stands_for"] != "", ["stands_for", "dtype", "batch", "sparsity"]]
+        for real, dtype, batch, sparsity in rows.itertuples(index=False):
+            nearest = f"{'batched ' * (batch > 1)}{dtype} {sparsity}".strip()
             told.append(f"No model of {real}: the time is an estimate through {nearest}.")
     if (timed["best_kernel"].isna() & (timed["basis"] == ESTIMATE)).any():
         told.append("Estimates with no best kernel are too rough to judge kernels or padding by.")

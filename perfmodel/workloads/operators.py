@@ -113,7 +113,11 @@ def _sparse(name: str, inputs: Inputs, details: dict[str, Any]) -> Call:
     strides = details.get("Input Strides")
     layout = "nn" if strides and strides[inputs.a][0] != 1 and m > 1 else "tn"
     bias = int(inputs.bias is not None and dims[inputs.bias : inputs.bias + 1] == [[n]])
-    return Call(m, n, k, 1, dtype, layout, name=name, bias=bias, sparsity=SPARSE)
+    call = Call(m, n, k, 1, dtype, layout, name=name, bias=bias, sparsity=SPARSE)
+    # A recording leaves out the result's type, which stands before this flag.
+    if "True" in details.get("Concrete Inputs", [])[4:6]:
+        return call
+    return call._replace(stands_for="sparse products without transpose_result")
 
 
 def _packed(name: str, dims: list[Any]) -> Call:
