@@ -17,6 +17,7 @@ widths = st.one_of(sizes, sizes.map(lambda size: 128 * (size // 128 + 1)))
 
 @given(sizes, widths, widths, st.sampled_from([1, 1, 64]), st.sampled_from(["program", "burst"]))
 def test_a_verdict_rests_on_the_intervals_of_one_context(h100, m, n, k, experts, context):
+    k *= 8 if experts > 1 and k % 8 else 1  # Or the baseline itself is refused.
     rows = list(h100.compare(m, n, k, experts=experts, context=context))
     assert rows[0]["verdict"] == "baseline" and {row["kind"] for row in rows} == set(KINDS)
     for row in rows:

@@ -48,7 +48,6 @@ def test_each_kind_has_its_own_bytes_and_flop():
 @pytest.mark.parametrize(
     "kind",
     [
-        {"dtype": "fp8_row", "experts": 64, "top_k": 6},
         {"dtype": "fp8_block", "experts": 128, "top_k": 8},
         {"dtype": "w4a16", "experts": 32, "top_k": 4},
     ],

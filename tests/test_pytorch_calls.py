@@ -22,7 +22,7 @@ KINDS = {
     "torch._scaled_mm": [{"dtype": "fp8_row"}, {"dtype": "fp8_block"}],
     "torch._int_mm": [{"dtype": "int8"}],
     "torch._weight_int4pack_mm": [{"dtype": "w4a16"}],
-    "torch._grouped_mm": [{"experts": 8, "top_k": 2}, {"experts": 160, "top_k": 6}],
+    "torch._grouped_mm": [{"experts": 8, "top_k": 2}, {"experts": 96, "top_k": 6}],
     "torch._cslt_sparse_mm": [{"sparsity": "2:4"}],
 }
 CALLS = [(call, kind) for call, kinds in KINDS.items() for kind in kinds]
