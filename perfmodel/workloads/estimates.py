@@ -5,12 +5,35 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
+from perfmodel.backends import pytorch
 from perfmodel.core import schema
 from perfmodel.predictor.part import ESTIMATE
 from perfmodel.predictor.shared_power import EXTRAPOLATED
 
 Predict = Callable[[pd.DataFrame], pd.DataFrame]
-_BEST_COLUMNS = ["best_kernel", "best_backend", "best_runtime_us"]
+BEST_COLUMNS = ["best_kernel", "best_backend", "best_runtime_us"]
+
+
+def runnable(problems: pd.DataFrame, library: str) -> pd.DataFrame:
+    """With the sizes that a program must pad to, where PyTorch's call refuses its own."""
+    problems = problems.copy()
+    operations, index = schema.operations(problems)
+    for i, operation in enumerate(operations):
+        for rule in pytorch.size_rules(library, operation):
+            sizes = problems.loc[index == i, rule.size]
+            problems.loc[index == i, rule.size] = rule.padded(sizes).astype(sizes.dtype)
+    return problems
+
+
+def resized(problems: pd.DataFrame, others: pd.DataFrame) -> pd.Series:
+    return (problems[list("mnk")] != others[list("mnk")]).any(axis=1)
+
+
+def padding_notes(problems: pd.DataFrame, library: str) -> list[str]:
+    """On the products that `runnable` changes."""
+    changed = resized(problems, runnable(problems, library))
+    broken = (pytorch.demands(library, problem) for problem in schema.problems(problems[changed]))
+    return [f"{rules}, so some GEMMs are timed at padded sizes." for rules in dict.fromkeys(broken)]
 
 
 def is_rough(problems: pd.DataFrame, answers: pd.DataFrame, stands_for: pd.Series) -> pd.Series:
@@ -27,7 +50,7 @@ def label(answers: pd.DataFrame, rough: pd.Series) -> pd.DataFrame:
     answers.loc[borrowed, ["pred_runtime_lo_us", "pred_runtime_hi_us"]] = np.nan
     answers.loc[borrowed, ["basis", "in_range"]] = ESTIMATE, False
     answers.loc[borrowed & answers["power_basis"].notna(), "power_basis"] = EXTRAPOLATED
-    answers[_BEST_COLUMNS] = answers[_BEST_COLUMNS].mask(rough, axis=0)
+    answers[BEST_COLUMNS] = answers[BEST_COLUMNS].mask(rough, axis=0)
     return answers
 
 
@@ -45,9 +68,9 @@ def notes(table: pd.DataFrame) -> list[str]:
     timed = table[table["pred_runtime_us"].notna()]
     told = []
     if "stands_for" in timed:
-        rows = timed.loc[timed["stands_for"] != "", ["stands_for", "dtype", "batch"]]
-        for real, dtype, batch in rows.itertuples(index=False):
-            nearest = f"batched {dtype}" if batch > 1 else dtype
+        rows = timed.loc[timed["stands_for"] != "", ["stands_for", "dtype", "batch", "sparsity"]]
+        for real, dtype, batch, sparsity in rows.itertuples(index=False):
+            nearest = f"{'batched ' * (batch > 1)}{dtype} {sparsity}".strip()
             told.append(f"No model of {real}: the time is an estimate through {nearest}.")
     if (timed["best_kernel"].isna() & (timed["basis"] == ESTIMATE)).any():
         told.append("Estimates with no best kernel are too rough to judge kernels or padding by.")
