@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from perfmodel.backends import pytorch
 from perfmodel.backends.base import Backend
 from perfmodel.backends.cublas import Cublas
 from perfmodel.backends.cublaslt import Cublaslt
@@ -64,6 +65,7 @@ def resolve(kernel: Kernel, operation: Operation, gpu: Gpu, has_run: bool = Fals
 def check_problem(kernel: Kernel, problem: Problem, gpu: Gpu) -> None:
     """Raises PerfmodelError, naming the resolved kernel, if it cannot run these sizes."""
     backend = get(kernel.backend)
+    pytorch.check_sizes(backend.name, problem)
     if size := backend.misaligned_size(kernel, problem):
         multiple = backend.alignment(kernel, problem.operation)
         raise PerfmodelError(

@@ -111,7 +111,7 @@ def fit_runtime(
 
 def _with_physics(samples: Samples, base: Part | None, same_arch: bool) -> Part:
     """A part with the base's trees, if they carry over, and none of its own yet."""
-    equations, own_range = families.runtime_equations(samples.key[1]), Range.of(samples.p)
+    equations, own_range = families.runtime_equations(samples.physics), Range.of(samples.p)
     target_us, inherited = samples.runtime_us, None
     if base and same_arch and base.range:
         # Its trees hold only for the equations that they were grown on.
