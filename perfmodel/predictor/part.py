@@ -4,7 +4,7 @@ Its methods take and give traced values, from which prediction, ranking and vali
 the program that they need.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Final, Literal
 
 import numpy as np
@@ -73,6 +73,11 @@ class PowerModel:
     power_trees: Trees | None = None
     time_trees: Trees | None = None
     measured_on: str | None = None  # Another GPU or backend, if the model is borrowed from it.
+
+    def on_board(self, extra_base: Array) -> "PowerModel":
+        """For a board that draws this share of the limit more, whatever it runs."""
+        constants = self.physics.constants | {"base": self.physics.constants["base"] + extra_base}
+        return replace(self, physics=replace(self.physics, constants=constants))
 
     def uncorrected(
         self, p: Problems, k: Kernels, e: Estimate, runtime_us: Array, gpu: Machine

@@ -14,6 +14,7 @@ from perfmodel.physics.tracing import Array
 from perfmodel.predictor.coverage import Range
 from perfmodel.predictor.part import MEASURED, CounterModel, Part, Physics, PowerModel
 from perfmodel.predictor.trees import OWN_CARD, Trees
+from perfmodel.training.boards import extra_base
 from perfmodel.training.covering import coverages
 from perfmodel.training.learners import Learner
 from perfmodel.training.samples import Samples
@@ -163,13 +164,15 @@ def fit_power(
 ) -> PowerModel:
     """Fits on rows with power, with trees that correct its power and its time.
 
-    Rows that were lent a model only adjust its constants, and keep any trees that it has.
+    Rows that were lent a model only adjust its constants. A part's earlier model keeps its trees.
     """
-    if lent := samples.lent_power:
-        physics, *_ = _power_physics(part, samples, lent.physics.constants, _stiffness(lent))
+    lent = samples.lent_power
+    start = lent or base
+    physics, errors, features = _power_physics(
+        part, samples, start.physics.constants if start else None, _stiffness(lent)
+    )
+    if lent and lent.coverage:
         return replace(lent, physics=physics)
-    prior = base.physics.constants if base else None
-    physics, errors, features = _power_physics(part, samples, prior, _LOOSE)
     power_trees, time_trees = _grown(learner, features, errors)
     return PowerModel(physics, [], power_trees, time_trees)
 
@@ -181,8 +184,10 @@ def fit_power_physics(samples: Samples) -> PowerModel:
     return PowerModel(physics, [])
 
 
-def _stiffness(lent: PowerModel) -> np.ndarray:
+def _stiffness(lent: PowerModel | None) -> float | np.ndarray:
     """A part's earlier model must go on answering what the new rows do not cover."""
+    if lent is None:
+        return _LOOSE
     names = list(families.power_equations().constants)
     if lent.coverage:
         return np.where(np.isin(names, list(power.VARIANT_COSTS)), _LENT, _FIXED)
@@ -198,15 +203,16 @@ def _power_physics(
     def errors_and_features(
         physics: Physics, p: Problems, k: Kernels, gpu: Machine, **measured: Array
     ) -> tuple[dict[str, Array], dict[str, Array]]:
-        e = part.estimate(p, k, gpu)
-        load, features = PowerModel(physics, []).uncorrected(p, k, e, measured["burst_us"], gpu)
+        e, model = part.estimate(p, k, gpu), PowerModel(physics, []).on_board(measured["extra"])
+        load, features = model.uncorrected(p, k, e, measured["burst_us"], gpu)
         return {name: np.log(measured[name] / getattr(load, name)) for name in targets}, features
 
     targets = {name: samples.column(name) for name in ("power_w", "sustained_us")}
     burst_us = np.where(
         samples.has_runtime, samples.runtime_us, samples.evaluate(predicted)["time"]
     )
-    columns, equations = targets | {"burst_us": burst_us}, families.power_equations()
+    columns = targets | {"burst_us": burst_us, "extra": extra_base(samples)}
+    equations = families.power_equations()
     return _fit_with_features(equations, samples, errors_and_features, prior, columns, stiffness)
 
 

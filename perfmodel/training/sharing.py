@@ -7,6 +7,7 @@ from perfmodel.predictor.fitted import Fitted
 from perfmodel.predictor.part import PowerModel
 from perfmodel.predictor.shared_power import Key, lender_key
 from perfmodel.training import fitting
+from perfmodel.training.boards import with_boards
 from perfmodel.training.dataset import Dataset
 from perfmodel.training.samples import Samples
 from perfmodel.training.validation import MIN_POWER_ROWS
@@ -16,6 +17,7 @@ _ENOUGH_ALONE = 40  # Energy rows. Beyond these, another part's constants no lon
 
 def with_lent_power(dataset: Dataset, base: Fitted | None) -> Dataset:
     """Only the same card lends: its own earlier model, or else the rest of the data."""
+    dataset = with_boards(dataset)
     earlier: dict[Key, PowerModel] = {}
     if base and base.gpu.name == dataset.gpu.name:
         earlier = {p.key: p.power for p in base.parts if p.power and not p.power.measured_on}

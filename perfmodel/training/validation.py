@@ -10,8 +10,10 @@ import pandas as pd
 from perfmodel.physics.hopper.counters import Counters
 from perfmodel.physics.quantities import Kernels, Machine, Problems
 from perfmodel.physics.tracing import Array
+from perfmodel.predictor.coverage import Range
 from perfmodel.predictor.part import Cut, Part, PowerModel
 from perfmodel.training import fitting
+from perfmodel.training.boards import extra_base
 from perfmodel.training.calibration import Calibration, calibrate, measured_cuts
 from perfmodel.training.covering import carried_over, coverages
 from perfmodel.training.learners import Learner, boosted
@@ -89,12 +91,16 @@ def trace_runtime(part: Part, p: Problems, k: Kernels, gpu: Machine) -> dict[str
     return outputs | {f"cut {i}": time_us for i, time_us in enumerate(rough_us)}
 
 
-def _trace_extras(part: Part, p: Problems, k: Kernels, gpu: Machine) -> dict[str, Array]:
+def _trace_extras(
+    part: Part, p: Problems, k: Kernels, gpu: Machine, extra: Array
+) -> dict[str, Array]:
+    """Power is for each row's own board, which draws `extra` more than the model's."""
     e, trust = part.estimate(p, k, gpu), part.trust(p)
     outputs = part.counters.count(p, k, e, gpu, trust)._asdict() if part.counters else {}
     for prefix, weight in (("", trust), ("plain ", 0.0)) if part.power else ():
         assert part.power is not None
-        load = part.power.load(p, k, e, part.runtime_us(p, e, gpu, trust), gpu, weight)
+        burst_us = part.runtime_us(p, e, gpu, trust)
+        load = part.power.on_board(extra).load(p, k, e, burst_us, gpu, weight)
         outputs |= {f"{prefix}power": load.power_w, f"{prefix}sustained": load.sustained_us}
     return outputs
 
@@ -108,9 +114,12 @@ def cross_validate(samples: Samples, method: Method, on_fold: Callable[[], None]
         part = method.without(samples[rows], samples.held_out_columns).runtime(train)
         part = _with_extras(part, train, method, of=samples)
         has_extras = (samples.has_power | samples.has_counters) & bool(part.power or part.counters)
-        for trace, some in (trace_runtime, rows), (_trace_extras, rows & has_extras):
-            results = samples[some].evaluate(partial(trace, part)) if some.any() else {}
-            for name, values in results.items():
+        results = [(rows, samples[rows].evaluate(partial(trace_runtime, part)))]
+        if (some := rows & has_extras).any():
+            extra = extra_base(samples)[some]
+            results += [(some, samples[some].evaluate(partial(_trace_extras, part), extra=extra))]
+        for some, columns in results:
+            for name, values in columns.items():
                 out.setdefault(name, np.full(len(samples), np.nan))[some] = values
         on_fold()
 
@@ -123,8 +132,9 @@ def cross_validate(samples: Samples, method: Method, on_fold: Callable[[], None]
 
     # A base's trees also serve what the new rows do not cover, so these rows cannot dismiss them.
     keep_runtime = method.same_arch or choose("runtime", "physics", "runtime_us")
-    keep_power = bool(samples.lent_power) or choose("power", "plain power", "power_w")
-    keep_time = bool(samples.lent_power) or choose("sustained", "plain sustained", "sustained_us")
+    inherited = bool(samples.lent_power and samples.lent_power.coverage)
+    keep_power = inherited or choose("power", "plain power", "power_w")
+    keep_time = inherited or choose("sustained", "plain sustained", "sustained_us")
     calibration = calibrate(part, samples, folds, out)
     lo_us, hi_us = out["runtime"] * np.exp(calibration.bounds)
     cuts = [cut for cut in part.cuts if keep_runtime or cut.trees < 0]
@@ -161,8 +171,10 @@ def final_part(samples: Samples, method: Method, validation: Validation) -> Part
     part = _with_extras(part, samples, method, of=samples)
     if part.power is None:
         return part
+    rows = samples[samples.has_power]
     # fp16 switches more bits than bf16 does, so the rows of one do not vouch for the other's power.
-    measured = coverages(samples[samples.has_power], share_dtypes=False)
+    # But the trees learn the sizes' effects from all the rows.
+    measured = [replace(c, range=Range.of(rows.p)) for c in coverages(rows, share_dtypes=False)]
     power = replace(
         part.power,
         coverage=carried_over(part.power.coverage, measured, other_card=False),

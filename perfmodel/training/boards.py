@@ -1,0 +1,45 @@
+"""Boards of one kind differ in power, and so does one board at two temperatures.
+
+A model is of the mean board of its rows. Otherwise a kernel or dtype that happened to be measured
+on a warmer board would seem to cost more.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from perfmodel.training.dataset import Dataset
+from perfmodel.training.samples import Samples
+
+# Watts under load for each watt at idle. Fitted freely, it is 2.5 on the H100 and 2.0 on the H200.
+_LOADED_PER_IDLE = 2.2
+# An idle power further than this share of the limit from the others was read in another state.
+_MOST_IDLE_GAP = 0.04
+
+
+def with_boards(dataset: Dataset) -> Dataset:
+    """Gives each row its `extra_base`. A row with no sound idle power is of the mean board."""
+    if not any(samples.has_power.any() for samples in dataset.parts):
+        return dataset
+    idle = pd.concat([_idle_share(s) for s in dataset.parts], keys=range(len(dataset.parts)))
+    if idle.isna().all():
+        return dataset
+    idle = idle.where((idle - idle.median()).abs() < _MOST_IDLE_GAP)
+    extra = (_LOADED_PER_IDLE * (idle - idle.mean())).fillna(0)
+    parts = [
+        replace(samples, frame=samples.frame.assign(extra_base=extra[i]))
+        for i, samples in enumerate(dataset.parts)
+    ]
+    return replace(dataset, parts=parts)
+
+
+def _idle_share(samples: Samples) -> pd.Series:
+    idle_w = samples.frame.reindex(columns=["idle_power_w"])["idle_power_w"]
+    idle_w = pd.to_numeric(idle_w, errors="coerce").astype(float)
+    return idle_w.where(samples.has_power) / samples.gpu.power_limit_w
+
+
+def extra_base(samples: Samples) -> np.ndarray:
+    """What each row's board draws beyond the mean board, as a share of the limit."""
+    return samples.frame.reindex(columns=["extra_base"], fill_value=0.0)["extra_base"].to_numpy()
