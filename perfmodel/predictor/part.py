@@ -74,10 +74,13 @@ class PowerModel:
     time_trees: Trees | None = None
     measured_on: str | None = None  # Another GPU or backend, if the model is borrowed from it.
 
+    def with_constant(self, name: str, value: Array) -> "PowerModel":
+        constants = self.physics.constants | {name: value}
+        return replace(self, physics=replace(self.physics, constants=constants))
+
     def on_board(self, extra_base: Array) -> "PowerModel":
         """For a board that draws this share of the limit more, whatever it runs."""
-        constants = self.physics.constants | {"base": self.physics.constants["base"] + extra_base}
-        return replace(self, physics=replace(self.physics, constants=constants))
+        return self.with_constant("base", self.physics.constants["base"] + extra_base)
 
     def uncorrected(
         self, p: Problems, k: Kernels, e: Estimate, runtime_us: Array, gpu: Machine

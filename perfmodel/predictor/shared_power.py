@@ -15,6 +15,7 @@ def lender_key(family: str, keys: Collection[Key]) -> Key | None:
     """Of the parts that have power, the one whose physics counts bytes most like this family's.
 
     A library's tile is a guess, and its constants make up for that. So they suit other guesses.
+    Equations that know their kernel's tile count true bytes, as those of CUTLASS do.
     """
     wanted = "library" if family in ("library", "packed") else "hopper"
     lending = [key for key in keys if key[1] in _LENDING_FAMILIES]

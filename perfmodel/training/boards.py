@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from perfmodel.training.dataset import Dataset
 from perfmodel.training.samples import Samples
 
 # Watts under load for each watt at idle. Fitted freely, it is 2.5 on the H100 and 2.0 on the H200.
@@ -18,20 +17,18 @@ _LOADED_PER_IDLE = 2.2
 _MOST_IDLE_GAP = 0.04
 
 
-def with_boards(dataset: Dataset) -> Dataset:
+def with_boards(parts: list[Samples]) -> list[Samples]:
     """Gives each row its `extra_base`. A row with no sound idle power is of the mean board."""
-    if not any(samples.has_power.any() for samples in dataset.parts):
-        return dataset
-    idle = pd.concat([_idle_share(s) for s in dataset.parts], keys=range(len(dataset.parts)))
-    if idle.isna().all():
-        return dataset
+    shares = [_idle_share(samples) for samples in parts]
+    if all(share.isna().all() for share in shares):
+        return parts
+    idle = pd.concat(shares, keys=range(len(parts)))
     idle = idle.where((idle - idle.median()).abs() < _MOST_IDLE_GAP)
     extra = (_LOADED_PER_IDLE * (idle - idle.mean())).fillna(0)
-    parts = [
+    return [
         replace(samples, frame=samples.frame.assign(extra_base=extra[i]))
-        for i, samples in enumerate(dataset.parts)
+        for i, samples in enumerate(parts)
     ]
-    return replace(dataset, parts=parts)
 
 
 def _idle_share(samples: Samples) -> pd.Series:

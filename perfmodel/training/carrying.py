@@ -70,11 +70,31 @@ def _with_borrowed_power(model: Fitted, lender: Fitted) -> Fitted:
 
 def with_shared_power(model: Fitted) -> Fitted:
     """cuBLASLt's kernels work as CUTLASS's Hopper ones do, so those lend their power's physics."""
+    model = _with_shared_fp16_cost(model)
     lenders = {p.precision: p.power for p in model.parts if p.family == "hopper" and p.power}
     parts = []
     for part in model.parts:
         if part.family == "nvjet" and not part.power and (power := lenders.get(part.precision)):
             lent = PowerModel(power.physics, power.coverage, measured_on="CUTLASS's kernels")
             part = replace(part, power=lent)
+        parts.append(part)
+    return replace(model, parts=parts)
+
+
+def _with_shared_fp16_cost(model: Fitted) -> Fitted:
+    """fp16 switches more bits than bf16 in any kernel, so one part's rows of both tell the rest."""
+
+    def dtypes(power: PowerModel) -> set[str]:
+        adjustable = "fp16_cost" in power.physics.constants
+        return {c.operation.dtype for c in power.coverage if adjustable}
+
+    both = (p.power for p in model.parts if p.power and dtypes(p.power) == {"bf16", "fp16"})
+    if (lender := next(both, None)) is None:
+        return model
+    parts = []
+    for part in model.parts:
+        if part.power and dtypes(part.power) == {"bf16"}:
+            cost = lender.physics.constants["fp16_cost"]
+            part = replace(part, power=part.power.with_constant("fp16_cost", cost))
         parts.append(part)
     return replace(model, parts=parts)

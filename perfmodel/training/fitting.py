@@ -112,7 +112,7 @@ def fit_runtime(
 
 def _with_physics(samples: Samples, base: Part | None, same_arch: bool) -> Part:
     """A part with the base's trees, if they carry over, and none of its own yet."""
-    equations, own_range = families.runtime_equations(samples.key[1]), Range.of(samples.p)
+    equations, own_range = families.runtime_equations(samples.physics), Range.of(samples.p)
     target_us, inherited = samples.runtime_us, None
     if base and same_arch and base.range:
         # Its trees hold only for the equations that they were grown on.
@@ -160,11 +160,16 @@ def fit_screen(samples: Samples) -> Physics | None:
 
 
 def fit_power(
-    part: Part, samples: Samples, learner: Learner, base: PowerModel | None
+    part: Part,
+    samples: Samples,
+    learner: Learner,
+    base: PowerModel | None,
+    sibling: Samples | None = None,
 ) -> PowerModel:
     """Fits on rows with power, with trees that correct its power and its time.
 
     Rows that were lent a model only adjust its constants. A part's earlier model keeps its trees.
+    A `sibling` card's rows get constants of their own, and show the trees where the physics errs.
     """
     lent = samples.lent_power
     start = lent or base
@@ -173,6 +178,11 @@ def fit_power(
     )
     if lent and lent.coverage:
         return replace(lent, physics=physics)
+    if sibling is not None and len(theirs := sibling[sibling.has_power & sibling.has_runtime]):
+        _, more_errors, more = _power_physics(part, theirs, physics.constants, _LOOSE)
+        errors = [np.concatenate(pair) for pair in zip(errors, more_errors, strict=True)]
+        features = {name: np.concatenate([x, more[name]]) for name, x in features.items()}
+        features[OWN_CARD] = np.repeat([1.0, 0.0], [len(samples), len(theirs)])
     power_trees, time_trees = _grown(learner, features, errors)
     return PowerModel(physics, [], power_trees, time_trees)
 

@@ -17,7 +17,9 @@ _ENOUGH_ALONE = 40  # Energy rows. Beyond these, another part's constants no lon
 
 def with_lent_power(dataset: Dataset, base: Fitted | None) -> Dataset:
     """Only the same card lends: its own earlier model, or else the rest of the data."""
-    dataset = with_boards(dataset)
+    dataset = replace(
+        dataset, parts=with_boards(dataset.parts), siblings=with_boards(dataset.siblings)
+    )
     earlier: dict[Key, PowerModel] = {}
     if base and base.gpu.name == dataset.gpu.name:
         earlier = {p.key: p.power for p in base.parts if p.power and not p.power.measured_on}
@@ -29,7 +31,7 @@ def with_lent_power(dataset: Dataset, base: Fitted | None) -> Dataset:
             return None
         if own := earlier.get(samples.key):
             return own if _rows_within(samples, own) < MIN_POWER_ROWS else None
-        key = lender_key(samples.key[1], [*earlier, *plentiful])
+        key = lender_key(samples.physics, [*earlier, *plentiful])
         if key is None or samples.key in plentiful:
             return None
         if key in earlier:

@@ -53,8 +53,8 @@ class Method:
         return replace(part, screen=screen, cuts=cuts)
 
     def power(self, part: Part, samples: Samples) -> PowerModel:
-        rows = samples[samples.has_power]
-        return fitting.fit_power(part, rows, self.learner, self.base.power if self.base else None)
+        rows, base = samples[samples.has_power], self.base.power if self.base else None
+        return fitting.fit_power(part, rows, self.learner, base, self.sibling)
 
 
 @dataclass(frozen=True)
@@ -111,8 +111,8 @@ def cross_validate(samples: Samples, method: Method, on_fold: Callable[[], None]
     out = {name: np.full(len(samples), np.nan) for name in extras}
     for fold in np.unique(folds):
         train, rows = samples[folds != fold], folds == fold
-        part = method.without(samples[rows], samples.held_out_columns).runtime(train)
-        part = _with_extras(part, train, method, of=samples)
+        blind = method.without(samples[rows], samples.held_out_columns)
+        part = _with_extras(blind.runtime(train), train, blind, of=samples)
         has_extras = (samples.has_power | samples.has_counters) & bool(part.power or part.counters)
         results = [(rows, samples[rows].evaluate(partial(trace_runtime, part)))]
         if (some := rows & has_extras).any():
