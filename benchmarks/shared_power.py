@@ -1,19 +1,20 @@
-"""How well a card's constants of power carry over to kernels with no energy rows, or a few.
-
-Each of the three kinds of kernel that have such rows loses its power model in turn.
-"""
+"""Held-out errors of power and energy for each group of products, and those of borrowed power."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import perfmodel
 from perfmodel import resources
+from perfmodel.predictor.coverage import PLAIN
+from perfmodel.predictor.part import Part, PowerModel
+from perfmodel.training.dataset import read_data
+from perfmodel.training.fitting import fit_power
+from perfmodel.training.learners import boosted
 from perfmodel.training.metrics import relative_error
 
-SHAPE = ["m", "n", "k"]
-DRAWS, FEW = 4, 16
 _NAME = r"^nvjet_sm90_tst_(\d+)x(\d+)_64x\d+_(\d)x(\d)_([vh])_bz_(coop._)?TN([NT])$"
 
 
@@ -28,24 +29,55 @@ def without_power(model: perfmodel.Model, backend: str) -> perfmodel.Model:
     return perfmodel.Model(replace(model.fitted, parts=parts))
 
 
+def _row_errors(table: pd.DataFrame) -> dict[str, np.ndarray]:
+    names = "power_w", "energy_j"
+    return {name: relative_error(table[f"pred_{name}"], table[name]) for name in names}
+
+
 def errors(model: perfmodel.Model, rows: pd.DataFrame) -> np.ndarray:
-    table = model.predict(rows)
-    return np.array(
-        [
-            relative_error(table[f"pred_{name}"], table[name]).mean()
-            for name in ("power_w", "energy_j")
-        ]
+    return np.array([x.mean() for x in _row_errors(model.predict(rows)).values()])
+
+
+def held_out(model: perfmodel.Model) -> pd.DataFrame:
+    """The errors that training found, as means over each group's energy rows."""
+    scopes = pd.DataFrame(
+        row | {"group": _group(part, row)}
+        for part in model.fitted.parts
+        for row in part.accuracy
+        if row.get("power_rows")
     )
+    tn = scopes[scopes["group"].str.endswith("bf16 tn")].assign(group="bf16 tn, both")
+    others = scopes.drop(tn.index).query("backend == 'cublas'").assign(group="cublas, all but tn")
+    scopes = pd.concat([scopes, tn, others], ignore_index=True)
+    rows = scopes.groupby("group")["power_rows"].sum()
+    sums = scopes[["power_error", "energy_error"]].mul(scopes["power_rows"], axis=0)
+    return sums.groupby(scopes["group"]).sum().div(rows, axis=0).assign(rows=rows.astype(int))
 
 
-def after_a_few(base: perfmodel.Model, rows: pd.DataFrame, seed: int) -> np.ndarray:
-    """Trained on `FEW` rows from five shapes or more, and scored on the other shapes."""
-    shapes = rows.groupby(SHAPE).ngroup()
-    count = max(min(FEW, shapes.nunique() // 2), 5)
-    seen = shapes.isin(np.random.default_rng(seed).permutation(shapes.nunique())[:count])
-    shuffled = rows[seen].sample(frac=1, random_state=seed)
-    few = shuffled.iloc[np.argsort(shuffled.groupby(SHAPE).cumcount(), kind="stable")[:FEW]]
-    return errors(perfmodel.train(few, base=base), rows[~seen])
+def _group(part: Part, scope: dict[str, str]) -> str:
+    if part.precision != "16-bit":
+        return f"{part.backend} {part.precision}"
+    if scope["sizes"] != PLAIN:
+        return f"{part.backend} 16-bit {scope['sizes']}"
+    is_first = (scope["dtype"], scope["layout"]) == ("bf16", "tn")
+    return f"{part.backend} {'bf16 tn' if is_first else 'fp16 and other layouts'}"
+
+
+def from_bf16_alone(model: perfmodel.Model, folder: Path) -> pd.DataFrame:
+    """The errors on `energy_more` of the constants that cuBLAS's rows in `energy` give."""
+    parts = {part.key: part for part in model.fitted.parts}
+    (plain,) = (s for s in read_data(folder / "energy.parquet", None).parts if s.key[0] == "cublas")
+    lent = PowerModel(fit_power(parts[plain.key], plain, boosted, None).physics, [])
+    borrowing = replace(model.fitted, parts=[replace(p, power=lent) for p in parts.values()])
+    found = []
+    for samples in read_data(folder / "energy_more.parquet", None).parts:
+        table = perfmodel.Model(borrowing).predict(samples.frame.drop(columns="kernel"))
+        for scope, rows in samples.scopes():
+            group = _group(parts[samples.key], scope)
+            some = table.iloc[rows]
+            found.append(pd.DataFrame(_row_errors(some)).assign(group=group))
+    rows = pd.concat(found).query("group != 'cublas bf16 tn'")
+    return pd.concat([rows, rows.assign(group="cublas, all but tn")]).groupby("group").mean()
 
 
 def as_cublaslt(rows: pd.DataFrame) -> pd.DataFrame:
@@ -60,27 +92,18 @@ def as_cublaslt(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.loc[name.index].assign(backend="cublaslt", custom_option=option, **sizes)
 
 
-def main() -> None:
-    print("Mean errors of power / energy")
-    for gpu in ("h100", "h200"):
-        model, rows = perfmodel.load(gpu), energy_rows(gpu)
-        for backend, own in rows.groupby("backend"):
-            base = without_power(model, backend)
-            timed = own[own["runtime_us"].notna()]
-            few = np.mean([after_a_few(base, timed, seed) for seed in range(DRAWS)], axis=0)
-            flat = relative_error(own["power_w"].median(), own["power_w"]).mean()
-            print(
-                f"{gpu} {backend}, {len(own)} rows:",
-                "with none of them {:.1%} / {:.1%},".format(*errors(base, own)),
-                "with {} {:.1%} / {:.1%}.".format(FEW, *few),
-                f"Their median power errs by {flat:.0%}",
-                flush=True,
-            )
-        named = as_cublaslt(rows)
-        print(
-            "{} cublaslt, {} rows: {:.1%} / {:.1%}".format(gpu, len(named), *errors(model, named))
-        )
+def show(model: perfmodel.Model) -> None:
+    gpu = model.gpu.name
+    borrowed = from_bf16_alone(model, resources.DATASETS / gpu).add_prefix("from bf16 alone: ")
+    print(gpu, held_out(model).join(borrowed).to_string(float_format="{:.1%}".format), sep="\n")
+    rows = energy_rows(gpu)
+    for backend, own in rows.groupby("backend"):
+        found = errors(without_power(model, backend), own)
+        print("{}, with all its energy rows left out: {:.1%} / {:.1%}".format(backend, *found))
+    named = as_cublaslt(rows)
+    print("cublaslt, {} rows: {:.1%} / {:.1%}".format(len(named), *errors(model, named)))
 
 
 if __name__ == "__main__":
-    main()
+    for name in ("h100", "h200"):
+        show(perfmodel.load(name))
