@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 import perfmodel
+from benchmarks.energy_repeat import agrees, energy_rows
 from perfmodel import resources
 from perfmodel.backends import cublaslt
 from perfmodel.core.schema import normalize
@@ -64,6 +65,9 @@ def main() -> None:
     for gpu in ("h100", "h200"):
         first = resources.DATASETS / gpu / "energy.parquet"
         compare(f"{gpu} repeat", CHECKS / f"{gpu}_energy_repeat.parquet", first, energy)
+        if (warmed := CHECKS / f"{gpu}_energy_more_repeat.parquet").exists():
+            print(f"{gpu} repeat on a warmed board")
+            agrees(energy_rows(first.with_stem("energy_more")), energy_rows(warmed))
         timed = CHECKS / f"{gpu}_runtime.parquet"
         compare(f"{gpu} repeat", CHECKS / f"{gpu}_runtime_repeat.parquet", timed, ["runtime_us"])
         for folder in map(Path, sys.argv[1:]):

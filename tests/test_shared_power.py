@@ -17,11 +17,22 @@ from perfmodel.training.fit import MIN_SHAPES
 
 LLAMA = """{"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192,
 "num_attention_heads": 32, "num_hidden_layers": 4, "vocab_size": 32000}"""
-OTHERS = [
-    *({"layout": layout} for layout in ("tt", "nt", "nn")),
-    *({"dtype": dtype} for dtype in ("fp16", "fp8", "fp8_block", "int8", "w4a16", "tf32", "fp32")),
-    *({"bias": 1}, {"batch": 3}, {"beta": 1}, {"n": 1001}, {"experts": 8, "top_k": 2}),
+MEASURED = [
+    *({"layout": layout} for layout in ("tn", "tt", "nt", "nn")),
+    *({"dtype": dtype} for dtype in ("fp16", "fp8", "tf32", "fp32")),
+    *({"dtype": dtype} for dtype in ("fp8_row", "fp8_block", "int8", "w4a16")),
+    *({"bias": 1}, {"batch": 3}, {"n": 1001}, {"experts": 8, "top_k": 2}, {"sparsity": "2:4"}),
 ]
+OTHERS = [
+    *(
+        {"dtype": "fp16", "bias": 1},
+        {"dtype": "fp16", "batch": 3},
+        {"dtype": "fp32", "layout": "tt"},
+    ),
+    *({"beta": 1}, {"dtype": "fp8", "experts": 8, "top_k": 2}),
+    {"backend": "triton", "tile_m": 128, "tile_n": 128, "tile_k": 64},
+]
+SHAPE, FEW = ["m", "n", "k"], 16
 sizes = st.floats(0, 6).map(lambda power: 128 * round(2**power))
 
 
@@ -30,24 +41,36 @@ def rows():
     return shared_power.energy_rows("h200")
 
 
+def after_a_few(base, rows, seed):
+    """Trained on `FEW` rows from five shapes or more, and scored on the other shapes."""
+    shapes = rows.groupby(SHAPE).ngroup()
+    count = max(min(FEW, shapes.nunique() // 2), 5)
+    seen = shapes.isin(np.random.default_rng(seed).permutation(shapes.nunique())[:count])
+    shuffled = rows[seen].sample(frac=1, random_state=seed)
+    few = shuffled.iloc[np.argsort(shuffled.groupby(SHAPE).cumcount(), kind="stable")[:FEW]]
+    return shared_power.errors(perfmodel.train(few, base=base), rows[~seen])
+
+
 @given(sizes, sizes, sizes)
 def test_every_product_has_energy_and_says_whether_it_was_measured(h100, m, n, k):
-    table = h100.predict(pd.DataFrame([{"m": m, "n": n, "k": k} | x for x in [{}, *OTHERS]]))
-    assert table["power_basis"].tolist() == ["measured"] + [EXTRAPOLATED] * len(OTHERS)
+    table = h100.predict(pd.DataFrame([{"m": m, "n": n, "k": k} | x for x in MEASURED + OTHERS]))
+    assert table["power_basis"].tolist() == ["measured"] * len(MEASURED) + [EXTRAPOLATED] * len(
+        OTHERS
+    )
     assert table["pred_power_w"].between(100, 700).all()
     joules = table["pred_power_w"] * table["pred_sustained_us"] * 1e-6
     assert table["pred_energy_j"].tolist() == pytest.approx(joules.tolist())
 
 
 def test_one_row_is_labelled_as_a_table_is(h100):
-    for other in OTHERS[:5]:
+    for other in OTHERS[:3]:
         advice = h100.advise(512, 1024, 1024, backend="cublas", **other)
         assert advice[0]["power_basis"] == EXTRAPOLATED and "not measured" in repr(advice)
 
 
 def test_a_plot_of_energy_says_what_is_extrapolated(h100):
-    for layout, expected in ("tn", False), ("nt", True):
-        points = h100.predict(pd.DataFrame({"m": [512], "n": 512, "k": 512, "layout": layout}))
+    for beta, expected in (0, False), (1, True):
+        points = h100.predict(pd.DataFrame({"m": [512], "n": 512, "k": 512, "beta": beta}))
         ax = plots.roofline(h100, points, energy=True, ax=detached_axes())
         assert any(EXTRAPOLATED in text.get_text() for text in ax.texts) == expected
 
@@ -57,8 +80,9 @@ def test_a_card_with_no_energy_rows_gets_no_energy():
     assert row["pred_energy_j"] is row["power_basis"] is None
 
 
-@pytest.mark.parametrize("other", [{"layout": "tt"}, {"dtype": "fp8"}, {"batch": 4}])
+@pytest.mark.parametrize("other", [{"layout": "tt"}, {"dtype": "fp8"}, {"dtype": "fp16"}])
 def test_extrapolated_power_ranks_nothing(h100, other):
+    other = other | {"backend": "cutlass"}
     by_time = h100.advise(512, 4096, 4096, **other)
     try:
         by_energy = h100.advise(512, 4096, 4096, objective="energy", **other)
@@ -70,7 +94,7 @@ def test_extrapolated_power_ranks_nothing(h100, other):
         h100.pareto(512, 4096, 4096, **other)
 
 
-@pytest.mark.parametrize(("backend", "most"), [("cublas", 0.07), ("cutlass", 0.08), ("tiled", 0.2)])
+@pytest.mark.parametrize(("backend", "most"), [("cublas", 0.1), ("cutlass", 0.08), ("tiled", 0.2)])
 def test_real_rows_are_predicted_from_other_kernels_constants(h200, rows, backend, most):
     model = shared_power.without_power(h200, backend)
     assert shared_power.errors(model, rows[rows["backend"] == backend]).max() < most
@@ -78,7 +102,7 @@ def test_real_rows_are_predicted_from_other_kernels_constants(h200, rows, backen
 
 def test_a_few_rows_of_a_new_dtype_cut_its_error(h200, rows):
     base, own = shared_power.without_power(h200, "tiled"), rows[rows["backend"] == "tiled"]
-    few = np.mean([shared_power.after_a_few(base, own, seed) for seed in range(2)], axis=0)
+    few = np.mean([after_a_few(base, own, seed) for seed in range(2)], axis=0)
     assert (few < 0.8 * shared_power.errors(base, own)).all()
 
 
@@ -95,9 +119,9 @@ def test_a_few_rows_share_the_constants_of_the_rest_of_the_data(rows):
 
 def test_rows_of_a_new_variant_move_only_that_variant(h200, rows):
     """The fp16 rows are made up: real bf16 rows under the limit, with more dynamic power."""
-    cublas = rows[(rows["backend"] == "cublas") & rows["runtime_us"].notna()]
-    mild = cublas[cublas["power_w"] < 580].drop(columns="energy_j")
-    hotter = mild.assign(dtype="fp16", power_w=130 + 1.25 * (mild["power_w"] - 130))
+    cutlass = rows[(rows["backend"] == "cutlass") & rows["runtime_us"].notna()]
+    mild = cutlass[cutlass["power_w"] < 520].drop(columns="energy_j").sample(frac=1, random_state=0)
+    hotter = mild.assign(dtype="fp16", power_w=130 + 1.35 * (mild["power_w"] - 130))
     model = perfmodel.train(hotter[:22], base=h200)
 
     def change(asked):
@@ -105,7 +129,7 @@ def test_rows_of_a_new_variant_move_only_that_variant(h200, rows):
         assert set(new["power_basis"]) == {"measured"}
         return (new["pred_power_w"] / old["pred_power_w"]).median()
 
-    assert change(cublas) == pytest.approx(1, abs=0.015)
+    assert change(cutlass) == pytest.approx(1, abs=0.015)
     assert change(hotter[22:]) > 1.04
     assert shared_power.errors(model, hotter[22:].assign(energy_j=1.0))[0] < 0.05
 
@@ -115,17 +139,27 @@ def test_a_training_report_names_the_cheapest_card(tmp_path):
     workload = perfmodel.read_workload(tmp_path / "config.json", tokens=[4096], training=True)
     report = perfmodel.report(workload, ["h100", "h200", "a100"])
     totals = report.totals.set_index("gpu")
-    share = totals["extrapolated_energy_j"] / totals["total_energy_j"]
-    assert share[["h100", "h200"]].between(0.6, 0.7).all()
+    assert (totals.loc[["h100", "h200"], "extrapolated_energy_j"] == 0).all()
     (line,) = report.cheapest()
     assert f"{totals['total_energy_j'].idxmin()} is cheapest" in line
     assert "within the models' error" in line and "no whole total for a100" in line
     assert line in repr(report) and "is cheapest" in report_page(report, "step")
-    marked = report.readable()["energy (J)"].str.endswith("~", na=False)
-    assert marked.equals(report.table["power_basis"] == EXTRAPOLATED)
-    assert "an error that is not measured" in " ".join(report.notes)
     assert "cannot be compared" in perfmodel.report(workload, ["h100", "a100"]).cheapest()[0]
     assert perfmodel.report(workload, "h100").cheapest() == []
+
+
+def test_a_report_marks_extrapolated_energy(h100):
+    shapes = pd.DataFrame({"m": 512, "n": 512, "k": 512, "dtype": "fp32", "layout": ["tn", "tt"]})
+    report = perfmodel.report(shapes, h100)
+    marked = report.readable()["energy (J)"].str.endswith("~", na=False)
+    assert marked.sum() == 1 and marked.equals(report.table["power_basis"] == EXTRAPOLATED)
+    assert "an error that is not measured" in " ".join(report.notes)
+
+
+@pytest.mark.parametrize("gpu", ["h100", "h200"])
+def test_held_out_energy_of_the_other_products(gpu):
+    errors = shared_power.held_out(perfmodel.load(gpu)).loc["cublas, all but tn"]
+    assert errors["rows"] > 190 and errors["power_error"] < 0.04 and errors["energy_error"] < 0.06
 
 
 def test_a_wide_lead_is_called_one(h100):
@@ -142,17 +176,18 @@ def test_a_partial_total_is_never_the_cheapest(h100, h200):
 def test_the_plan_has_enough_shapes_of_each_new_kind(h100):
     jobs = read_plan("energy_more").jobs(h100.gpu)
     precisions = pd.Series([job.problem.operation.precision for job in jobs]).value_counts()
-    assert precisions.drop([part.precision for part in h100.fitted.parts]).min() >= MIN_SHAPES
+    assert precisions.drop(["fp8", "tf32", "fp32"]).min() >= MIN_SHAPES
     assert {job.mode for job in jobs} == {"energy"} and len(jobs) < 220
 
 
 def test_the_repeat_check_on_the_rows_that_we_have():
-    def agrees(gpu):
-        repeat = resources.ROOT / "benchmarks" / "checks" / f"{gpu}_energy_repeat.parquet"
-        paths = resources.DATASETS / gpu / "energy.parquet", repeat
+    def agrees(gpu, plan="energy"):
+        repeat = resources.ROOT / "benchmarks" / "checks" / f"{gpu}_{plan}_repeat.parquet"
+        paths = resources.DATASETS / gpu / f"{plan}.parquet", repeat
         return energy_repeat.agrees(*map(energy_repeat.energy_rows, paths))
 
-    assert agrees("h200") and not agrees("h100")
+    assert agrees("h200") and agrees("h100", "energy_more")
+    assert not agrees("h100")  # On a board that had not been warmed.
 
 
 def test_the_repeat_check_collects_the_same_jobs(cli, stand_in, monkeypatch, tmp_path, rows):

@@ -26,6 +26,9 @@ def power_for(part: Part, others: list[Part]) -> PowerModel | None:
     """Its own, or else another part's physics. That part's trees know only its own features."""
     if part.power:
         return part.power
+    for other in others:  # An estimate may run on the physics of a part that timed the same kernel.
+        if other.power and other.physics is part.physics:
+            return PowerModel(other.power.physics, [])
     powers = {other.key: other.power for other in others if other.power}
     key = lender_key(part.family, powers)
     return PowerModel(powers[key].physics, []) if key else None

@@ -1,12 +1,15 @@
 """Which card runs a workload on the fewest joules, and whether the models can tell."""
 
+import math
+
 import numpy as np
 import pandas as pd
 
 from perfmodel.io.text import number
 
-# About the 90% bound on held-out power, as a logarithm. Extrapolated power can err more.
-_POWER_DOUBT = 0.07
+# About the 90% bound on power, as a logarithm: 0.07 held out on the rows' own board, and 0.05 for
+# another board. Extrapolated power can err more.
+_POWER_DOUBT = math.hypot(0.07, 0.05)
 
 
 def cheapest(table: pd.DataFrame, totals: pd.DataFrame) -> list[str]:
