@@ -304,7 +304,8 @@ def test_borrowed_and_absent_power_are_told_apart(h100, h200):
             assert model.advise(512, 512, 512, backend=backend)[0]["power_basis"].startswith(basis)
     transferred = perfmodel.train(gpu="h100", base=h200)
     assert "transferred from h200" in repr(transferred.advise(512, 512, 512))
-    assert h200.advise(512, 512, 512, dtype="fp8")[0]["power_basis"].startswith("extrapolated")
+    fp8 = h200.advise(512, 512, 512, dtype="fp8", backend="cutlass")
+    assert fp8[0]["power_basis"].startswith("extrapolated")
 
 
 def test_the_tiled_backend_is_advised_like_any_other(cli):

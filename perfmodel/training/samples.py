@@ -25,7 +25,11 @@ from perfmodel.predictor.columns import Evaluator
 from perfmodel.predictor.coverage import BATCHED, PLAIN, UNALIGNED, by_sizes
 from perfmodel.predictor.part import PowerModel
 
-_KEPT = (*schema.MEASURED_COLUMNS, *schema.COUNTER_COLUMNS, "credit", "library_version", "winner")
+_KEPT = (
+    *schema.MEASURED_COLUMNS,
+    *schema.COUNTER_COLUMNS,
+    *("credit", "library_version", "winner", "idle_power_w"),
+)
 _QUESTION = [*SIZE_COLUMNS, *OPERATION_COLUMNS, "context"]
 _UNSOUND = "thermal|brake|hardware_slowdown"
 # With more values of m than this for each (n, k), a held-out shape has near twins in training.
