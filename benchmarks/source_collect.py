@@ -40,6 +40,7 @@ FLOP_METRICS = {
     for precision in "fdh"
     for op in OPERATIONS
 }
+METRICS |= FLOP_METRICS
 OPTIONS = (
     *("--csv", "--print-units=base", "--profile-from-start=off"),
     *("--clock-control=none", "--cache-control=all"),
@@ -52,8 +53,8 @@ class Batch(NamedTuple):
 
 
 class Profiler:
-    def __init__(self, folder: Path, scratch: Path, log: Path, metrics: dict[str, str]) -> None:
-        self.folder, self.scratch, self.log, self.metrics = folder, scratch, log, metrics
+    def __init__(self, folder: Path, scratch: Path, log: Path) -> None:
+        self.folder, self.scratch, self.log = folder, scratch, log
 
     def build(self, gpu: Gpu) -> None:
         command = ["nvcc", "-std=c++17", f"-arch={gpu.arch}", str(RUNNER), "-o", "runner"]
@@ -65,13 +66,13 @@ class Profiler:
         log.write_text("")
         # Unlike Python's timeout, this one also ends the runner, which is ncu's child.
         command = ["timeout", "--signal=KILL", str(seconds + GRACE_SECONDS), "ncu", *OPTIONS]
-        command += [f"--metrics={','.join(self.metrics)}", "--log-file", str(log)]
+        command += [f"--metrics={','.join(METRICS)}", "--log-file", str(log)]
         command += [str(runner), str(plan), str(seconds)]
         ended = subprocess.run(command, cwd=self.folder, stdout=subprocess.PIPE, check=False)
         text, finished = log.read_text(errors="replace"), ended.stdout.count(b"finished")
         with self.log.open("a") as kept:
             kept.write(text)
-        launches = ncu.read_launches(log, self.metrics.get) if text else []
+        launches = ncu.read_launches(log, METRICS.get) if text else []
         rows = list(map(self._row, jobs[:finished], launches))
         has_failed = ended.returncode != 0 and finished < len(jobs)
         if not has_failed and len(launches) != finished:
@@ -126,7 +127,6 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--gpu", required=True, help="The card of this machine.")
     parser.add_argument("--seconds", type=int, default=480, help="No launch starts after this.")
     parser.add_argument("--first", type=int, default=0, help="Where in the plan to start.")
-    parser.add_argument("--no-flop", action="store_true", help="Spares instrumenting each kernel.")
     options = parser.parse_args(words)
     end, gpu, output = time.monotonic() + options.seconds, find_gpu(options.gpu), options.output
     check_table_path(output)
@@ -138,9 +138,8 @@ def main(words: list[str] | None = None) -> None:
     if jobs[0]["arch"] != gpu.arch:
         raise PerfmodelError(f"{options.folder} is built for {jobs[0]['arch']}, not {gpu.arch}")
     output.parent.mkdir(parents=True, exist_ok=True)
-    metrics = METRICS if options.no_flop else METRICS | FLOP_METRICS
     with TemporaryDirectory() as scratch:
-        profiler = Profiler(options.folder, Path(scratch), output.with_suffix(".log"), metrics)
+        profiler = Profiler(options.folder, Path(scratch), output.with_suffix(".log"))
         profiler.build(gpu)
         collect(profiler, jobs[options.first :], gpu, output, end)
 

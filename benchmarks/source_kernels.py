@@ -52,9 +52,7 @@ def within(predicted: pd.Series, measured: pd.Series, share: float, points: floa
     return percent(is_near[measured.notna()].mean())
 
 
-def scores(gpu: Gpu, folder: Path, measured: pd.DataFrame) -> dict[str, str]:
-    by_file = [predictions(gpu, folder / file, rows) for file, rows in measured.groupby("file")]
-    predicted = pd.concat(by_file).sort_index()
+def scores(gpu: Gpu, predicted: pd.DataFrame, measured: pd.DataFrame) -> dict[str, str]:
     found = {"launches": str(len(measured))}
     found["refused"] = percent(predicted["pred_flop"].isna().mean())
     for name in METRICS:
@@ -81,7 +79,11 @@ def read_measured(path: Path) -> pd.DataFrame:
 def main(folder: Path, *tables: Path) -> None:
     paths = tables or sorted([*folder.glob("*.csv"), *folder.glob("*.parquet")])
     measured = pd.concat(map(read_measured, paths), ignore_index=True)
-    by_gpu = {gpu: scores(find_gpu(gpu), folder, rows) for gpu, rows in measured.groupby("gpu")}
+    by_gpu = {}
+    for card, rows in measured.groupby("gpu"):
+        gpu = find_gpu(card)
+        by_file = [predictions(gpu, folder / file, own) for file, own in rows.groupby("file")]
+        by_gpu[card] = scores(gpu, pd.concat(by_file).sort_index(), rows)
     print(to_text(pd.DataFrame(by_gpu).reset_index(names="metric")))
 
 

@@ -32,6 +32,7 @@ from perfmodel.source.tables import read_launches
 
 PLAN = "plan.jsonl"  # For each launch, its row of the result and its line for the runner.
 REAL = Path(__file__).with_name("source_real.csv")
+LAUNCHES = 3000
 ELEMENT_BYTES = {"half": 2, "float": 4, "double": 8}
 
 Row = dict[str, Any]
@@ -115,7 +116,7 @@ def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="A new one.")
     parser.add_argument("--gpu", default="h100", help="It serves all cards of this architecture.")
-    parser.add_argument("--launches", type=int, default=3000)
+    parser.add_argument("--launches", type=int, default=LAUNCHES)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--hecbench", type=Path, help="A checkout of zjin-lcf/HeCBench.")
     options = parser.parse_args(words)

@@ -19,7 +19,7 @@ from perfmodel.source.loading import Options, Unit
 from perfmodel.source.memory import BUFFER_BITS
 from perfmodel.source.program import Program
 from perfmodel.source.tables import read_launches
-from perfmodel.source.timing import work
+from perfmodel.source.effort import work
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 

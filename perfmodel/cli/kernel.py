@@ -41,7 +41,8 @@ def kernel(
     form: options.OutputFormat = Format.table,
 ) -> None:
     """Predict any CUDA kernel's traffic, runtime and bottleneck from its source."""
-    answer = inputs.open_model(gpu, model).kernel(
+    opened = inputs.open_model(gpu, model)
+    answer = opened.kernel(
         file,
         name,
         grid=grid,
@@ -62,7 +63,7 @@ def kernel(
 
     table = answer if launches else pd.DataFrame([answer.to_dict()])
     show(table, form, tables.readable)
-    note(*(tables.remarks(table) if form == Format.table else []), prediction.CAVEAT)
+    note(*(tables.remarks(table) if form == Format.table else []), prediction.caveat(opened.gpu))
 
 
 def lsp(

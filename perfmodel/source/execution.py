@@ -15,7 +15,7 @@ from perfmodel.source.arithmetic import reinterpreted
 from perfmodel.source.dependence import deciding
 from perfmodel.source.flow import Loop, Run
 from perfmodel.source.induction import NEVER, Induction, trips_until_change
-from perfmodel.source.launch import Launch, Shape
+from perfmodel.source.launch import WARP, Launch, Shape
 from perfmodel.source.machine import MAX_STEPS, Machine
 from perfmodel.source.program import Program
 from perfmodel.source.ptx import Instruction, Place, names_in
@@ -213,7 +213,8 @@ class _Walk:
             running = active & (count > 0)
             del machine.waiting[loop.head]
             machine.send(loop.head, running)
-            move_to(start + (count - 1) // 2, running)
+            middle = start + (count - 1) // 2
+            move_to(_in_step(middle, running) if loop.height == 1 else middle, running)
             machine.trips = outer_trips * np.maximum(count, 1)
             trip = self._trip(loop, (*path[:-1], path[-1] + start, 0))
             each = None
@@ -241,6 +242,14 @@ class _Walk:
 
 def _place(loop: Loop, machine: Machine) -> Place:
     return loop.instructions[-1].place if loop.instructions else machine.program.place
+
+
+def _in_step(trip: np.ndarray, running: np.ndarray) -> np.ndarray:
+    """A warp's threads make the same trip together, so it is one that all of them have left."""
+    if trip.size == 1:
+        return trip
+    earliest = np.where(running, trip, trip.max()).reshape(-1, WARP).min(axis=1)
+    return np.repeat(earliest, WARP).reshape(running.shape)
 
 
 def _even_steps(recent: list[_Trip], active: np.ndarray) -> dict[str, np.ndarray]:

@@ -29,6 +29,10 @@ class Run:
         """Whether a thread may finish the kernel here."""
         return self.ending is not None and not self.targets
 
+    @property
+    def only_ends(self) -> bool:
+        return [(i.op, i.guard) for i in self.instructions] in ([("ret", "")], [("exit", "")])
+
     @cached_property
     def fails(self) -> bool:
         """Whether it leads straight to a trap or a failed assertion."""

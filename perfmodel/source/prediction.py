@@ -4,28 +4,27 @@ import math
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from perfmodel.core.errors import PerfmodelError
 from perfmodel.core.gpu import Gpu
 from perfmodel.io.text import number, percent, to_html, to_text
-from perfmodel.source import hardware, hints
+from perfmodel.source import calibration, hardware, hints
+from perfmodel.source.caches import Bytes, through_caches
+from perfmodel.source.effort import Effort, effort, main_dtype, work
 from perfmodel.source.execution import execute
 from perfmodel.source.launch import Launch, shape_text
 from perfmodel.source.loading import Compiled, Options, Unit
 from perfmodel.source.program import Resources
 from perfmodel.source.ptx import Place
-from perfmodel.source.timing import LAUNCH_US, Timing, main_dtype, timing, work
-from perfmodel.source.trace import Remark
+from perfmodel.source.timing import Timing, timing
+from perfmodel.source.trace import Remark, Trace
 from perfmodel.source.traffic import Traffic, traffic
 
-BASIS = "physics alone"
-CAVEAT = (
-    "Physics alone, for one launch on empty caches. The interval rests on its errors for two GEMMs."
-)
-# The factor within which nine in ten measured launches lie, of the textbook and the Triton GEMM.
-SPREAD = 1.5
-ASSUMED_SPREAD = 3.0  # A judgement: we have measured no kernel that depends on its data.
+FITTED, UNMEASURED = "fitted physics", "physics of other cards"
+# Judgements: we have profiled no other cards, and no kernel on data that differs from ours.
+UNMEASURED_SPREAD = 2.0
+ASSUMED_SPREAD = 3.0
 ASSUMED_REGISTERS = 32
 
 
@@ -55,9 +54,21 @@ class Prediction:
 
     @property
     def interval_us(self) -> tuple[float, float]:
-        spread = ASSUMED_SPREAD if self.assumptions else SPREAD
+        spread = calibration.load().spread
+        spread = spread if self._is_measured else max(spread, UNMEASURED_SPREAD)
+        fastest_us = self.timing.parts_us["launch"] / spread
+        spread = max(spread, ASSUMED_SPREAD) if self.assumptions else spread
         roof_us = 0 if self.assumptions else self.traffic.dram_bytes / self.gpu.dram_gbps / 1e3
-        return max(self.runtime_us / spread, LAUNCH_US / SPREAD, roof_us), self.runtime_us * spread
+        return max(self.runtime_us / spread, fastest_us, roof_us), self.runtime_us * spread
+
+    @property
+    def _is_measured(self) -> bool:
+        return self.gpu.name in calibration.load().cards
+
+    @property
+    def basis(self) -> str:
+        basis = FITTED if self._is_measured else UNMEASURED
+        return f"{basis}, on assumptions" if self.assumptions else basis
 
     def to_dict(self) -> dict[str, Any]:
         """The row that the command prints as CSV or JSON."""
@@ -92,7 +103,7 @@ class Prediction:
             "smem_bytes": self.resources.shared_bytes + launch.shared_bytes,
             "blocks_per_sm": self.occupancy.blocks_per_sm,
             "occupancy": self.occupancy.share,
-            "basis": f"{BASIS}, on assumptions" if self.assumptions else BASIS,
+            "basis": self.basis,
             "hints": " | ".join(map(str, self.hints)),
             "assumptions": " | ".join(map(str, self.assumptions)),
         }
@@ -133,7 +144,7 @@ class Prediction:
             *self.facts(),
             *(f"Hint: {hint}." for hint in self.hints),
             *(f"Assumed: {assumption}." for assumption in self.assumptions),
-            CAVEAT,
+            caveat(self.gpu),
         ]
 
     def __repr__(self) -> str:
@@ -151,7 +162,25 @@ def compile_for(gpu: Gpu, source: str | Path, launches: list[Launch], options: O
     return Unit(source, launches, gpu.arch, options)
 
 
-def predict(gpu: Gpu, kernel: Compiled, launch: Launch) -> Prediction:
+def caveat(gpu: Gpu) -> str:
+    cards = calibration.load().cards
+    text = "For one launch on empty caches. The physics is fitted to generated kernels on"
+    if gpu.name in cards:
+        return f"{text} this card."
+    return f"{text} {' and '.join(cards)}. Nothing was checked on {gpu.name}."
+
+
+class Analysis(NamedTuple):
+    """All that needs no fitted constant."""
+
+    resources: Resources
+    fit: hardware.Occupancy
+    trace: Trace
+    demand: Bytes
+    effort: Effort
+
+
+def analyse(gpu: Gpu, kernel: Compiled, launch: Launch) -> Analysis:
     program = kernel.program
     if launch.threads > (program.thread_limit or launch.threads):
         raise PerfmodelError(
@@ -168,8 +197,16 @@ def predict(gpu: Gpu, kernel: Compiled, launch: Launch) -> Prediction:
         trace.assume(program.place, "no shared_bytes are given, so its dynamic array takes no room")
     if resources.spilled_bytes:
         trace.add_spills(resources.spilled_bytes, program.place)
-    moved = traffic(gpu, launch, fit, trace, program.local_bytes + resources.spilled_bytes)
-    time = timing(gpu, launch, fit, program, trace, moved)
+    demand = through_caches(gpu, launch, fit, trace, program.local_bytes + resources.spilled_bytes)
+    return Analysis(resources, fit, trace, demand, effort(gpu, launch, fit, program, trace))
+
+
+def predict(gpu: Gpu, kernel: Compiled, launch: Launch) -> Prediction:
+    program, constants = kernel.program, calibration.load().constants_of(gpu.name)
+    resources, fit, trace, demand, asked = analyse(gpu, kernel, launch)
+    moved = Traffic._make(map(float, traffic(demand, constants)))
+    runtime_us, parts_us = timing(asked, demand, moved, constants)
+    time = Timing(float(runtime_us), {name: float(us) for name, us in parts_us.items()})
     found = hints.launch_hints(gpu, launch, fit, program, resources)
     found += hints.access_hints(trace) + hints.instruction_hints(trace, time)
     done = work(trace)

@@ -27,6 +27,8 @@ class Program:
         self.thread_limit = module.thread_limit(symbol)
         self.items = flow.structure(function.body)
         self.runs = flow.runs_of(self.items)
+        for run in self.runs:
+            _sink_past_exit(run)
         self.body = [i for run in self.runs for i in run.instructions]
         used = {name for i in self.body for name in instructions.read(i)}
         known = module.variables | {variable.name: variable for variable in function.variables}
@@ -73,6 +75,25 @@ def _constants_as_parameters(module: Module, function: Function) -> list[Variabl
                 i = function.body[position]
                 function.body[position] = replace(i, opcode=i.opcode.replace("const", "param"))
     return constants
+
+
+def _sink_past_exit(run: flow.Run) -> None:
+    """The assembler spares threads that are about to end the arithmetic that they would not use."""
+    if not run.following or len(run.targets) != 1 or not run.targets[0].only_ends:
+        return
+    kept: list[Instruction] = []
+    read_later: set[str] = set()
+    written_later: set[str] = set()
+    for i in reversed(run.instructions):
+        inputs, outputs = set(instructions.read(i)), set(instructions.written(i))
+        is_free = outputs.isdisjoint(read_later) and written_later.isdisjoint(inputs | outputs)
+        if is_free and i.op in ("add", "sub", "mul", "fma") and instructions.is_float(i.type):
+            run.following.instructions.insert(0, i)
+        else:
+            kept.append(i)
+            read_later |= inputs
+            written_later |= outputs
+    run.instructions = kept[::-1]
 
 
 def _adjacent_shared_loads(run: flow.Run) -> dict[Instruction, list[Instruction]]:

@@ -8,6 +8,7 @@ import numpy as np
 from perfmodel.source.launch import WARP
 
 SECTOR_BYTES = 32
+PAIR_BYTES = 64  # L2 fetches sectors in pairs.
 LINE_BYTES = 128
 BANKS = 32
 BANK_BYTES = 4
@@ -32,7 +33,9 @@ class Pattern(NamedTuple):
 
     words: np.ndarray
     sectors: np.ndarray
+    pairs: np.ndarray
     lines: np.ndarray
+    passes: np.ndarray  # Through the banks of L1, which are those of shared memory.
     low: int
     high: int
 
@@ -41,20 +44,23 @@ class Patterns:
     """Most requests repeat an earlier one some whole lines further on, and are counted once."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, bytes], Pattern] = {}
+        self._known: dict[tuple[int, bytes, int], Pattern] = {}
 
-    def of(self, address: np.ndarray, active: np.ndarray) -> Pattern:
+    def of(self, address: np.ndarray, active: np.ndarray, width: int) -> Pattern:
         start = int(address.flat[active.argmax()]) // LINE_BYTES * LINE_BYTES
         factors = _hash_factors(address.size)
-        key = int((address - start).ravel() @ factors), np.packbits(active).tobytes()
+        key = int((address - start).ravel() @ factors), np.packbits(active).tobytes(), width
         if key not in self._known:
             lanes = active.reshape(-1, WARP)
             is_busy = lanes.any(axis=1)
-            ordered = in_order(address.reshape(-1, WARP)[is_busy], lanes[is_busy])
-            counts = np.zeros((3, len(lanes)), np.uint8)
-            counts[:, is_busy] = distinct(ordered, 1, SECTOR_BYTES, LINE_BYTES)
+            busy = address.reshape(-1, WARP)[is_busy], lanes[is_busy]
+            ordered = in_order(*busy)
+            counts = np.zeros((5, len(lanes)), np.uint8)
+            counts[:4, is_busy] = distinct(ordered, 1, SECTOR_BYTES, PAIR_BYTES, LINE_BYTES)
+            counts[4, is_busy] = bank_passes(*busy, width)[0]
+            words, sectors, pairs, lines, passes = counts
             low, high = int(ordered[:, 0].min()) - start, int(ordered[:, -1].max()) - start
-            self._known[key] = Pattern(counts[0], counts[1], counts[2], low, high)
+            self._known[key] = Pattern(words, sectors, pairs, lines, passes, low, high)
         known = self._known[key]
         return known._replace(low=known.low + start, high=known.high + start)
 
@@ -72,7 +78,7 @@ def bank_passes(
     A pass gives one word from each bank. Wide accesses go by halves or quarters of the warp,
     and two of those go together if neighbouring lanes ask for the same.
     """
-    width = min(max(width, BANK_BYTES), 16)
+    width = BANK_BYTES if width < 8 else 8 if width < 16 else 16
     groups = width // BANK_BYTES
     passes = _passes_in_groups(address, active, width, groups, broadcasts)
     if groups > 1:

@@ -9,7 +9,7 @@ import numpy as np
 
 from perfmodel.source.footprint import Footprint, merged
 from perfmodel.source.launch import Launch, Shape
-from perfmodel.source.requests import SECTOR_BYTES
+from perfmodel.source.requests import LINE_BYTES, PAIR_BYTES, SECTOR_BYTES
 from perfmodel.source.trace import Access, Trace
 
 MOST_WINDOWS = 16  # Measured at each depth of the loops.
@@ -61,6 +61,7 @@ class Usage:
         # Each instruction stays between its lowest and its highest address.
         self.spans = merged(*np.array([s for key in keys for s in trace.spans[key].values()]).T)
         self.by_block = SECTOR_BYTES * np.sum([a.sectors for a in self.accesses], axis=0)
+        self.tallies = [trace.tallies[i, "global"] for key in keys for i in trace.spans[key]]
         self.is_gathered = any(a.instruction in trace.gathers for a in self.accesses)
         self.typical = typical_block(self.by_block)
         self.footprints = [Footprint.of(self.accesses, b) for b in range(self.sample.watched)]
@@ -79,6 +80,12 @@ class Usage:
         factor = self.growth(large).whole / max(self.growth(small).whole, 1)
         seen = Footprint.joined(self.footprints)
         return min(factor, seen.size(large) / seen.size(small)) if seen.ranges.size else factor
+
+    def asked_share(self, unit_bytes: int) -> float:
+        """How much of a pair of sectors, or of a line, one request asks for."""
+        units = sum(t.pairs if unit_bytes == PAIR_BYTES else t.lines for t in self.tallies)
+        sectors = sum(tally.sectors for tally in self.tallies)
+        return min(sectors * SECTOR_BYTES / max(units * unit_bytes, 1), 1)
 
     def _swept(self, growth: Growth, unit_bytes: int) -> Growth:
         """In a grid that folds rows into one axis, blocks share bytes with others than the next."""
@@ -156,7 +163,7 @@ class Window(NamedTuple):
     """A block's time, cut into pieces: whole loops, their trips, the loops in those, and so on."""
 
     share: float  # Of the requested bytes, those that are new to their piece.
-    size: float  # The distinct bytes of a piece.
+    size: float  # The room that a piece takes in a cache, which holds whole lines.
 
 
 def windows(accesses: list[Access]) -> list[Window]:
@@ -183,8 +190,9 @@ def _window(accesses: list[Access], block: int, depth: int) -> Window:
     share = size = 0.0
     for index in np.flatnonzero(weights):
         piece = pieces[index]
-        distinct = Footprint.of(piece, block, depth).size(SECTOR_BYTES)
+        footprint = Footprint.of(piece, block, depth)
+        distinct = footprint.size(SECTOR_BYTES)
         alike = math.prod(repeat.trips for repeat in piece[0].repeats if repeat.depth < depth)
         share += weights[index] * min(distinct * alike / requested[index], 1)
-        size += weights[index] * distinct
+        size += weights[index] * footprint.size(LINE_BYTES)
     return Window(share, size)

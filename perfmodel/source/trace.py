@@ -14,6 +14,8 @@ from perfmodel.source.memory import BUFFER_BITS
 from perfmodel.source.ptx import Instruction, Place
 from perfmodel.source.sample import Sample
 
+LINES_TO_A_PASS = 3  # L1 looks up four at once, unless their tags collide.
+
 
 class Remark(NamedTuple):
     place: Place
@@ -58,9 +60,11 @@ class Tally:
 
     requests: float = 0
     threads: float = 0
-    passes: float = 0  # Cycles of the L1's data path: 128-byte lines, or rounds of the banks.
+    passes: float = 0  # Cycles of the L1's data path: rounds of the banks, or of the tags.
     fewest_passes: float = 0
     sectors: float = 0
+    pairs: float = 0
+    lines: float = 0
     used_bytes: float = 0
 
 
@@ -120,12 +124,15 @@ class Trace:
         path: tuple[int, ...],
     ) -> tuple[int, int]:
         """Gives the lowest and the highest address."""
-        pattern = self._patterns.of(address, threads.active)
+        pattern = self._patterns.of(address, threads.active, width)
         sectors = pattern.sectors * float(max(width // requests.SECTOR_BYTES, 1))
         tally = self._tally(i, "global", threads)
         tally.sectors += sectors @ threads.warp_weights
         tally.used_bytes += pattern.words @ threads.warp_weights * width
-        tally.passes += pattern.lines @ threads.warp_weights
+        tally.pairs += pattern.pairs @ threads.warp_weights
+        tally.lines += pattern.lines @ threads.warp_weights
+        passes = np.maximum(pattern.passes, pattern.lines / LINES_TO_A_PASS)
+        tally.passes += passes @ threads.warp_weights
 
         per_block = (sectors.reshape(threads.warp_trips.shape) * threads.warp_trips).sum(axis=1)
         self.block_sectors += per_block

@@ -1,0 +1,110 @@
+"""How long a block takes with an SM to itself: the chains of instructions that wait for others."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from perfmodel.source import instructions
+from perfmodel.source.flow import Run, loops_of
+from perfmodel.source.program import Program
+from perfmodel.source.ptx import Instruction
+from perfmodel.source.trace import Trace
+
+# Round figures for Hopper that we have not measured: cycles until a result can be used.
+ARITHMETIC_CYCLES = 4
+FP64_CYCLES = 8
+SPECIAL_CYCLES = 18
+SHARED_CYCLES = 29
+L1_CYCLES = 35
+L2_CYCLES = 300
+BARRIER_CYCLES = 30
+BRANCH_CYCLES = 10
+PREDICATED_INSTRUCTIONS = 8
+
+STORES = "the stores"  # Stands among the registers, for loads that must follow a store.
+
+
+def is_global_load(i: Instruction, trace: Trace) -> bool:
+    return (i, "global") in trace.tallies and instructions.is_load(i)
+
+
+def _result_cycles(i: Instruction, trace: Trace, load: float) -> float:
+    if is_global_load(i, trace):
+        return max(load, L2_CYCLES) if i.op == "atom" or instructions.skips_l1(i) else load
+    if instructions.space(i) in ("shared", "local") or i.op == "shfl" or instructions.is_product(i):
+        return SHARED_CYCLES
+    cost = instructions.cost(i)
+    # A sequence of machine instructions is mostly one chain.
+    chain = cost.special * SPECIAL_CYCLES + cost.fp64 * FP64_CYCLES
+    return chain + ARITHMETIC_CYCLES * min(cost.issue - cost.special - cost.fp64, 8)
+
+
+def _straightened(program: Program) -> set[Run]:
+    """Runs with no branch before them, as the assembler turns short ones into predicates."""
+    runs = set()
+    for run in program.runs:
+        skipped = run.following
+        if not skipped or len(run.targets) != 1 or skipped.successors != run.targets:
+            continue
+        if sum(instructions.cost(i).issue for i in skipped.instructions) <= PREDICATED_INSTRUCTIONS:
+            runs |= {skipped, *run.targets}
+    return runs
+
+
+def _awaited(i: Instruction, trace: Trace) -> list[str]:
+    names = instructions.read(i)
+    if is_global_load(i, trace) and i.op == "ld" and "nc" not in i.parts:
+        names.append(STORES)  # The assembler cannot know that two pointers do not overlap.
+    return names
+
+
+def _results(i: Instruction, trace: Trace, load: float) -> dict[str, float]:
+    """What it gives, and after how many cycles."""
+    if (i, "global") in trace.tallies and i.op == "st":
+        return {STORES: 0}
+    return dict.fromkeys(instructions.written(i), _result_cycles(i, trace, load))
+
+
+def copy_waits(program: Program, trace: Trace) -> tuple[float, float]:
+    """How often a warp waits for asynchronous copies, and how many trips ahead it asks for them."""
+    around = {run: loop.runs for loop in loops_of(program.items) for run in loop.runs}
+    waits = [(0.0, 0.0)]
+    for run, visits in trace.visits.items():
+        for wait in (i for i in run.instructions if i.opcode.startswith("cp.async.wait")):
+            body = (i for other in around.get(run, [run]) for i in other.instructions)
+            groups = sum("commit_group" in i.parts and i.op == "cp" for i in body)
+            pending = str(wait.operands[0]) if wait.operands else "0"
+            ahead = int(pending) / max(groups, 1) if pending.isdigit() else 0
+            waits.append((float(visits.max()), ahead))
+    return sum(count for count, _ in waits), max(waits)[1]
+
+
+def block_cycles(program: Program, trace: Trace, load: float) -> np.ndarray:
+    """For each sampled block, those of its slowest warp, if a global load takes `load` cycles."""
+    ready: dict[str, float] = defaultdict(float)
+    origins: dict[str, Run] = {}
+    now = fence = 0.0
+    straightened = _straightened(program)
+    counts = {run: visits.sum() for run, visits in trace.visits.items()}
+    total = np.zeros((len(trace.sample.blocks), 1))
+    for run in (run for run in program.runs if run in trace.visits):
+        # A loop waits only once for what was loaded before it.
+        for name in (name for i in run.instructions for name in _awaited(i, trace)):
+            origin = origins.get(name, run)
+            if ready[name] > now and 2 * counts[origin] <= counts[run] and run not in straightened:
+                visits = np.minimum(trace.visits[origin], trace.visits[run])
+                total, now = total + visits * (ready[name] - now), ready[name]
+        start, issued = now, 0.0
+        fence = fence if run in straightened else now
+        for i in run.instructions:
+            # The assembler moves an instruction as early as its operands and the barriers allow.
+            at = max([fence, *(ready[name] for name in _awaited(i, trace))])
+            if instructions.is_barrier(i):
+                at = fence = max(at, now) + BARRIER_CYCLES
+            for name, cycles in _results(i, trace, load).items():
+                ready[name], origins[name] = at + cycles, run
+            issued += instructions.cost(i).issue
+            now = max(now, at)
+        now = max(now, start + issued) + (BRANCH_CYCLES if run.ending else 0)
+        total = total + trace.visits[run] * (now - start)
+    return total.max(axis=1)

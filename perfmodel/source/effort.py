@@ -1,0 +1,191 @@
+"""What a launch asks of each part of the GPU, before any fitted constant comes in."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from perfmodel.core.gpu import Gpu
+from perfmodel.physics.tracing import Array
+from perfmodel.source import chains, hardware, instructions
+from perfmodel.source.hardware import Occupancy
+from perfmodel.source.instructions import Cost
+from perfmodel.source.launch import WARP, Launch
+from perfmodel.source.program import Program
+from perfmodel.source.ptx import Instruction
+from perfmodel.source.requests import LINE_BYTES, SECTOR_BYTES
+from perfmodel.source.reuse import Usage
+from perfmodel.source.trace import Trace
+
+LOADS_TO_A_BARRIER = 8
+WGMMA_ROW_BYTES = 32
+SLOW_LOAD_CYCLES = 800  # The chains are timed for such loads and for hits in L1.
+
+
+class Effort(NamedTuple):
+    """Each is a number, or a column of them for many launches."""
+
+    clock_mhz: Array
+    sm_count: Array
+    dram_gbps: Array
+    blocks: Array
+    block_warps: Array
+    resident: Array  # Blocks on an SM at once,
+    waves: Array  # and how many follow each other in one place.
+    busiest_share: Array  # Of the work, what the busiest SM gets.
+    # Cycles, if one SM did the whole launch.
+    issue: Array
+    fp32: Array
+    fp64: Array
+    integer: Array
+    special: Array
+    tensor: Array
+    textures: Array
+    shared_passes: Array
+    cached_passes: Array
+    # Of global memory.
+    requests: Array
+    loaded_lines: Array
+    stored_lines: Array
+    partial_sectors: Array  # Of stores that fill only a part of one.
+    atomic_turns: Array
+    # Of a block's slowest warp: its cycles if all loads hit in L1, and the loads it waits for.
+    chain: Array
+    waits: Array
+    longest_chain: Array  # In the slowest block.
+    most_waits: Array
+    copy_waits: Array
+    copies_ahead: Array
+    loads_together: Array
+    streams: Array  # Of work on an SM that do not wait for each other.
+
+
+def work(trace: Trace) -> Cost:
+    """Machine instructions, by the warp. The operations among them, by the thread."""
+    by_warp, by_thread = np.zeros(len(Cost._fields)), np.zeros(len(Cost._fields))
+    for i, warps in trace.warps.items():
+        each = np.array(instructions.cost(i))
+        by_warp += warps * each
+        by_thread += trace.threads[i] * each
+    threads = Cost(*by_thread.tolist())
+    return Cost(*by_warp.tolist())._replace(flop=threads.flop, tensor_flop=threads.tensor_flop)
+
+
+def main_dtype(trace: Trace) -> str:
+    """The type of most of its FLOP, which says what roof it is under."""
+    flop = {"fp32": 0.0}
+    for i, threads in trace.threads.items():
+        cost, dtype = instructions.cost(i), instructions.flop_dtype(i)
+        flop[dtype] = flop.get(dtype, 0) + threads * (cost.flop + cost.tensor_flop)
+    return max(flop, key=lambda dtype: flop[dtype])
+
+
+def _operand_passes(i: Instruction) -> float:
+    """A warp's share of what `wgmma` reads from shared memory: B, and A if not in registers."""
+    if i.op != "wgmma" or not instructions.is_product(i):
+        return 0
+    m, n, _ = instructions.product_shape(i)
+    rows = n if isinstance(i.operands[1], tuple) else m + n
+    return rows * WGMMA_ROW_BYTES / LINE_BYTES / hardware.SCHEDULERS
+
+
+def tensor_seconds(gpu: Gpu, trace: Trace) -> float:
+    return sum(
+        threads * instructions.cost(i).tensor_flop / gpu.peak_flops(instructions.flop_dtype(i))
+        for i, threads in trace.threads.items()
+        if instructions.is_product(i)
+    )
+
+
+def _moves_in_step(trace: Trace) -> bool:
+    """Whether a block's warps meet at a barrier about as often as they load."""
+    barriers = sum(warps for i, warps in trace.warps.items() if instructions.is_barrier(i))
+    return barriers * LOADS_TO_A_BARRIER >= trace.total("global", "requests")
+
+
+def _busiest_share(launch: Launch, fit: Occupancy, trace: Trace) -> float:
+    """One heavy block may outweigh an even share of them."""
+    work = sum(len(run.instructions) * visits.sum(axis=1) for run, visits in trace.visits.items())
+    heaviest = np.max(work) / max(work @ trace.sample.weights, 1)
+    return max(fit.rounds / launch.blocks, float(heaviest))
+
+
+def _atomic_turns(launch: Launch, trace: Trace) -> float:
+    """Atomics take turns on a sector, and hold up its neighbours. A warp's integer ones join."""
+    buffers = {access.instruction: access.buffer for access in trace.accesses}
+    turns: dict[int, float] = defaultdict(float)
+    for (i, space), tally in trace.tallies.items():
+        if i.op in ("atom", "red") and space == "global":
+            repeats = tally.threads * instructions.width(i) / max(tally.used_bytes, 1)
+            turns[buffers[i]] += tally.sectors * (repeats if instructions.is_float(i.type) else 1)
+    most = 0.0
+    for buffer, count in turns.items():
+        sectors = Usage(trace, launch, [(buffer, False)]).growth(SECTOR_BYTES).whole / SECTOR_BYTES
+        most = max(most, count / math.sqrt(max(sectors, 1)))
+    return most
+
+
+def _requests(trace: Trace) -> dict[str, float]:
+    counts = dict.fromkeys(("requests", "loaded_lines", "stored_lines", "partial_sectors"), 0.0)
+    for (i, space), tally in trace.tallies.items():
+        if space == "global":
+            counts["requests"] += tally.requests
+            is_read = i.op == "cp" or (i.op != "atom" and instructions.is_load(i))
+            counts["loaded_lines" if is_read else "stored_lines"] += tally.lines
+            if i.op == "st":
+                unused = tally.sectors - tally.used_bytes / SECTOR_BYTES
+                counts["partial_sectors"] += min(max(2 * unused, 0), tally.sectors)
+    return counts
+
+
+def _waiting(launch: Launch, program: Program, trace: Trace) -> dict[str, float]:
+    fast = chains.block_cycles(program, trace, chains.L1_CYCLES)
+    slow = chains.block_cycles(program, trace, SLOW_LOAD_CYCLES)
+    waits = (slow - fast) / (SLOW_LOAD_CYCLES - chains.L1_CYCLES)
+    shares, slowest = trace.sample.weights / launch.blocks, slow.argmax()
+    copy_waits, copies_ahead = chains.copy_waits(program, trace)
+    return {
+        "chain": float(fast @ shares),
+        "waits": float(waits @ shares),
+        "longest_chain": float(fast[slowest]),
+        "most_waits": float(waits[slowest]),
+        "copy_waits": copy_waits,
+        "copies_ahead": copies_ahead,
+    }
+
+
+def effort(gpu: Gpu, launch: Launch, fit: Occupancy, program: Program, trace: Trace) -> Effort:
+    arch, done = hardware.architecture(gpu), work(trace)
+    shuffles = sum(warps for i, warps in trace.warps.items() if i.op == "shfl")
+    fetches = sum(warps for i, warps in trace.warps.items() if i.op in instructions.TEXTURES)
+    operands = sum(warps * _operand_passes(i) for i, warps in trace.warps.items())
+    loads = max(
+        sum(chains.is_global_load(i, trace) for i in run.instructions) for run in trace.visits
+    )
+    is_in_step, waves = _moves_in_step(trace), fit.rounds / fit.resident
+    return Effort(
+        clock_mhz=gpu.clock_mhz,
+        sm_count=gpu.sm_count,
+        dram_gbps=gpu.dram_gbps,
+        blocks=launch.blocks,
+        block_warps=launch.warps,
+        resident=fit.resident,
+        waves=(waves + math.ceil(waves)) / 2,  # A last wave that is partly empty runs faster.
+        busiest_share=_busiest_share(launch, fit, trace),
+        issue=done.issue / hardware.SCHEDULERS,
+        fp32=done.fp32 * WARP / arch.fp32_lanes,
+        fp64=done.fp64 * WARP / arch.fp64_lanes,
+        integer=done.integer * WARP / hardware.INTEGER_LANES,
+        special=done.special * WARP / hardware.SPECIAL_LANES,
+        tensor=tensor_seconds(gpu, trace) * gpu.clock_mhz * 1e6 * gpu.sm_count,
+        textures=fetches * WARP / hardware.TEXTURE_LANES,
+        shared_passes=trace.total("shared", "passes") + shuffles + operands,
+        cached_passes=trace.total("global", "passes") + trace.total("local", "passes"),
+        atomic_turns=_atomic_turns(launch, trace),
+        # A warp waits for its slowest load in flight, and a barrier for the slowest warp.
+        loads_together=max(loads, 1) * (launch.warps if is_in_step else 1),
+        streams=fit.resident * (1 if is_in_step else launch.warps),
+        **_requests(trace),
+        **_waiting(launch, program, trace),
+    )
