@@ -37,7 +37,7 @@ from perfmodel.source.tables import read_launches
 
 TABLES = Path(__file__).with_name("kernels")
 HEADER = "# Written by `python -m benchmarks.source_fit`.\n"
-OF_A_CARD = ("launch_us", "launch_l2_bytes", "sm_l2_bytes", "launch_missed_bytes")
+OF_A_CARD = ("launch_us", "launch_l2_bytes", "growing_l2_bytes", "launch_missed_bytes")
 ERROR_SCALE = 0.05  # Larger errors count linearly, so that outliers do not drag the fit.
 STIFFNESS = 0.3  # A constant that the rows leave open stays near its first guess.
 HIT_RATE_WEIGHT = 2

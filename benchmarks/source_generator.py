@@ -192,7 +192,7 @@ def shuffle_sum(random: Random, t: str) -> Design:
 
     def launch() -> Launch:
         (grid, block, n), w = _line(random, 24), _size(random, 0, 10)
-        return Launch(grid, block, n, w, 5 * n, n, w)
+        return Launch(grid, block, n, w, 4 * n + n // 32, n, w)  # One lane makes the last add.
 
     return body, launch
 

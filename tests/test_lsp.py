@@ -60,7 +60,7 @@ async def session(path):
         hover = await client.text_document_hover_async(
             types.HoverParams(document, types.Position(1, 18))
         )
-        assert "hit rate" in hover.contents.value and "Physics alone" in hover.contents.value
+        assert "hit rate" in hover.contents.value and "on empty caches" in hover.contents.value
 
         assert set(await save("\n" + SOURCE.replace("stride=8", "stride=1"), 2)) == {6}
         (faster,) = await lenses()

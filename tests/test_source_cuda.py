@@ -68,7 +68,7 @@ def test_a_table_of_launches(tmp_path):
     assert not padded["hints"] and padded["pred_runtime_us"] < conflicting["pred_runtime_us"]
     assert padded["smem_bytes"] == 32 * 33 * 4 and padded["note"] == "b"
     assert rows["pred_flop"] == 500 * 128 * 300 * 2
-    assert "Physics alone" in result.stderr
+    assert "on empty caches" in result.stderr
 
 
 @needs_nvcc

@@ -11,15 +11,16 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from benchmarks import source_collect, source_generator, source_kernels, source_plans
+from benchmarks import source_collect, source_fit, source_generator, source_kernels, source_plans
 from perfmodel import PerfmodelError, read_table
+from perfmodel.source import calibration
+from perfmodel.source.effort import work
 from perfmodel.source.execution import execute
 from perfmodel.source.launch import Launch
 from perfmodel.source.loading import Options, Unit
 from perfmodel.source.memory import BUFFER_BITS
 from perfmodel.source.program import Program
 from perfmodel.source.tables import read_launches
-from perfmodel.source.effort import work
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
@@ -86,6 +87,20 @@ def test_collecting_goes_on_past_a_failure(tmp_path, monkeypatch, capsys):
         source_collect.main([*words, "h100"])
     source_kernels.main(plan, output)
     assert re.search(r"launches +10\nrefused +0.0%", capsys.readouterr().out)
+
+
+def test_fitting_follows_the_rows_and_refuses_those_of_another_plan(tmp_path, capsys):
+    rows = read_table(source_fit.TABLES / "h100_generated.parquet")
+    rows = rows[rows["kind"].isin(["stream", "records", "broadcast"])].nsmallest(18, "runtime_us")
+    path, output = tmp_path / "rows.parquet", tmp_path / "constants.toml"
+    rows.assign(runtime_us=rows["runtime_us"] + 1).to_parquet(path)
+    source_fit.main([str(path), "--trees", "--output", str(output)])
+    assert re.search(r"flop within 10% +100.0% +100.0%", capsys.readouterr().out)
+    shipped, slower = (calibration.load(*at).cards["h100"] for at in ([], [output]))
+    assert slower["launch_us"] == pytest.approx(shipped["launch_us"] + 1, abs=0.3)
+    rows.assign(args="n=1 w=1").to_parquet(path)
+    with pytest.raises(PerfmodelError, match="not from the default plan"):
+        source_fit.main([str(path), "--output", str(output)])
 
 
 def test_arguments_as_the_runner_passes_them():

@@ -12,7 +12,17 @@ from perfmodel import PerfmodelError
 from perfmodel.api import Model
 from perfmodel.core.gpu import find_gpu
 from perfmodel.predictor.fitted import Fitted
-from perfmodel.source import compiler, execution, footprint, requests, sample, signature
+from perfmodel.source import (
+    calibration,
+    compiler,
+    execution,
+    footprint,
+    requests,
+    sample,
+    signature,
+    timing,
+    traffic,
+)
 from perfmodel.source.launch import Launch
 from perfmodel.source.loading import Compiled
 from perfmodel.source.machine import Machine
@@ -238,11 +248,13 @@ def test_physics_keeps_its_bounds(name, body, grid, block, n, stride):
 
 
 def test_a_large_copy_runs_at_the_speed_of_dram():
-    answer = ask(COPY, 2**19, 512)
+    assert ask(COPY, 2**19, 512).bottleneck == "latency"  # A word for each thread is too little.
+    wide = COPY.replace(", 4,", ", 16,").replace(".f32", ".v4.f32").replace("%f", "{%f,%f,%f,%f}")
+    answer = ask(wide, 2**17, 512)
     assert answer.bottleneck == "DRAM" and not answer.hints and not answer.assumptions
     assert answer.traffic.dram_bytes == pytest.approx(2**31, rel=0.01)
     row = answer.to_dict()
-    assert row["basis"] == "physics alone"
+    assert row["basis"] == "fitted physics"
     assert row["pred_runtime_lo_us"] < answer.runtime_us < row["pred_runtime_hi_us"]
 
 
@@ -261,6 +273,44 @@ def test_a_second_pass_misses_only_when_the_first_does_not_fit():
     assert long.dram_read_bytes == pytest.approx(2 * 4096 * 2**19, rel=0.01)
 
 
+def test_arithmetic_before_an_exit_is_done_only_by_threads_that_stay():
+    leave = "setp.ge.s32 %p, %i, %n; @%p bra done;"
+    assert ask(f"{ADD} {leave} {STORE} done:", n=5).flop == 5
+    assert ask(f"{ADD} {STORE} {leave} {STORE} done:", n=5).flop == 32
+    assert ask(f"{ADD} {leave} {STORE} done: {STORE}", n=5).flop == 32
+
+
+def test_the_lanes_of_a_triangular_loop_stay_in_step():
+    column = loop("%j", 0, "%i", 1, "mad.lo.s32 %v, %j, %n, %i;" + load("%v"))
+    assert ask(column, 16, 128, 2048).traffic.l1_bytes == pytest.approx(2 * 2048**2, rel=0.03)
+
+
+def test_l1_is_slow_only_where_its_banks_conflict():
+    rows = loop("%j", 0, "%n", 1, "mad.lo.s32 %v, %t, %s, %j;" + load("%v"))
+    even, odd = (ask(rows, 1024, 256, 64, s).timing.parts_us["L1"] for s in (64, 65))
+    assert even > 2 * odd
+
+
+def test_sectors_with_gaps_are_read_before_they_are_written_back():
+    whole, gapped = (ask(STORE.replace(", 4,", f", {n},"), 2**17, 256).traffic for n in (4, 32))
+    assert whole.dram_read_bytes < 1e5
+    assert gapped.dram_read_bytes == pytest.approx(gapped.dram_write_bytes, rel=0.02)
+
+
+def test_a_card_that_was_not_measured_says_so_and_has_a_wider_interval():
+    own, other = ask(COPY), ask(COPY, model=Model(Fitted(find_gpu("a100"), [])))
+    assert other.basis == "physics of other cards" and "Nothing was checked on a100" in repr(other)
+    assert other.interval_us[1] / other.runtime_us > own.interval_us[1] / own.runtime_us
+
+
+def test_the_shipped_constants_are_those_of_the_equations():
+    specs = traffic.CONSTANTS | timing.CONSTANTS
+    for card in calibration.load().cards:
+        constants = calibration.load().constants_of(card)
+        assert constants.keys() == specs.keys()
+        assert all(spec.low <= constants[name] <= spec.high for name, spec in specs.items())
+
+
 def test_shared_memory_limits_occupancy():
     answer = ask(COPY, 4096, 128, shared_bytes=100_000)
     assert (answer.occupancy.blocks_per_sm, answer.occupancy.limit) == (2, "shared memory")
@@ -271,7 +321,7 @@ def test_loaded_data_is_an_assumption():
     index = "mad.wide.s32 %a, %i, 4, %y; ld.global.u32 %v, [%a];"
     answer = ask(index + load("%v"), 4096, 256)
     assert ["address depends" in each.text for each in answer.assumptions] == [True]
-    assert answer.to_dict()["basis"] == "physics alone, on assumptions"
+    assert answer.to_dict()["basis"] == "fitted physics, on assumptions"
     known = ask(COPY, 4096, 256)
     assert answer.interval_us[1] / answer.runtime_us > known.interval_us[1] / known.runtime_us
     waiting = ask(f"top: {index} {ADD} setp.ne.u32 %p, %v, 999; @%p bra top;")

@@ -15,6 +15,7 @@ from perfmodel.source.traffic import Traffic
 
 SM_PORT_BYTES = 64  # A cycle, between one SM and L2.
 L2_BYTES_PER_SM_CYCLE = 34  # What our GEMMs sustain.
+PIPELINED_POWER = 16  # With asynchronous copies, the parts hardly hold each other up.
 PIPES = ("instruction issue", "fp32", "fp64", "integer", "special functions", "tensor cores")
 
 CONSTANTS = {
@@ -125,7 +126,8 @@ def timing(e: Effort, b: Bytes, moved: Traffic, c: Constants) -> Timing:
     # An instruction is issued and then takes its pipe, so these do not hold each other up.
     computing = np.max([parts[name] for name in PIPES], axis=0)
     others = (time for name, time in parts.items() if name not in PIPES)
-    busy = joined([computing, *others], c["parts_power"])
+    power = np.where(e.copy_waits > 0, PIPELINED_POWER, c["parts_power"])
+    busy = joined([computing, *others], power)
     waiting = _latency_cycles(e, _load_cycles(e, b, c), busy * e.clock_mhz, c) / e.clock_mhz
     starts = c["block_start"] * e.blocks / e.clock_mhz
     # One stream of work takes about the sum of the two times, and very many take the longer.

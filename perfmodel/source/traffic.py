@@ -10,7 +10,8 @@ from perfmodel.source.caches import Bytes, overflow
 
 CONSTANTS = {
     "launch_l2_bytes": Constant(2e5, 1e4, 5e6),
-    "sm_l2_bytes": Constant(500, 10, 1e4),
+    "growing_l2_bytes": Constant(5e5, 1e3, 5e6),  # More, once a launch has touched
+    "growth_bytes": Constant(2e6, 1e5, 1e8),  # about so many.
     "launch_missed_bytes": Constant(7e4, 1e3, 1e6),
     "launch_dram_bytes": Constant(3e3, 100, 1e5),
     "code_copies": Constant(1, 0.01, 8),  # In L2's bytes, for each SM that runs the code.
@@ -61,6 +62,13 @@ def _written_back(b: Bytes, c: Constants) -> Array:
     return np.maximum(b.written - kept * b.output, 0)
 
 
+def _overhead(b: Bytes, c: Constants) -> Array:
+    """L2's bytes that no access of the kernel explains."""
+    grown = 1 - np.exp(-(b.output + b.filled / 4) / c["growth_bytes"])
+    launch = c["launch_l2_bytes"] + grown * c["growing_l2_bytes"]
+    return launch + c["code_copies"] * b.code * b.sms + c["background"] * (b.filled + b.written)
+
+
 def traffic(b: Bytes, c: Constants) -> Traffic:
     written = _written_back(b, c)
     completed = written * b.gapped_share  # A sector that leaves L2 with gaps must first be read.
@@ -72,10 +80,7 @@ def traffic(b: Bytes, c: Constants) -> Traffic:
     crossed = b.is_split * crossed
     merged = b.fetched - b.mergeable * _by_wave(b, c, "merged")
     asked = merged + b.stored + b.evicted
-    l2_bytes = asked + completed + crossed + c["background"] * (b.filled + b.written)
-    l2_bytes = (
-        l2_bytes + c["launch_l2_bytes"] + b.sms * (c["sm_l2_bytes"] + c["code_copies"] * b.code)
-    )
+    l2_bytes = asked + completed + crossed + _overhead(b, c)
 
     # The far half asks for both sectors of a pair, and misses on both. So does the SM's own half.
     far_misses = (b.filled - b.awaited) / 2
