@@ -11,6 +11,7 @@ from perfmodel.physics.tracing import Array
 
 CONSTANTS = {
     "code_bytes": Constant(25e3, 1e3, 1e6),  # The kernel and its descriptors come from DRAM too.
+    "stream_k_code_bytes": Constant(4e4, 100, 1e6),  # More, for its scheduler and reduction.
     "evicted_bytes": Constant(2e6, 1e4, 2e7),  # Dirty lines that were there before the launch.
     # Shares of L2 at which it starts to lose data.
     "kept_capacity": Constant(0.8, 0.05, 4),
@@ -46,6 +47,7 @@ CONSTANTS = {
     "split_stores": Constant(0.4, 0.001, 3),
     "partial_sums": Constant(1.5, 0.1, 8),
     "launch_l2_bytes": Constant(3e5, 1e4, 5e6),
+    "stream_k_l2_bytes": Constant(4e5, 1e3, 1e7),
     "block_l2_bytes": Constant(4e3, 10, 1e5),
     "read_misses": Constant(1.5, 0.3, 3),
     "split_line_hits": Constant(0.3, 0.001, 0.7),
@@ -106,7 +108,7 @@ def _requested_bytes(p: Problems, k: Kernels, g: Grid, c: Constants) -> tuple[Ar
     return loads * split * p.in_bytes * p.batch, fills * p.in_bytes * p.batch
 
 
-def _dram_reads(p: Problems, g: Grid, gpu: Machine, c: Constants) -> Reads:
+def _dram_reads(p: Problems, k: Kernels, g: Grid, gpu: Machine, c: Constants) -> Reads:
     streamed, kept = streamed_and_kept(p, g)
     wave = (kept + (streamed + c["output_pressure"] * p.d_bytes) / g.passes) / p.batch
     lost = _overflow(wave, c["kept_capacity"], gpu, c)
@@ -115,7 +117,8 @@ def _dram_reads(p: Problems, g: Grid, gpu: Machine, c: Constants) -> Reads:
     drift = np.minimum(drift * g.sharers ** -c["drift_crowd"] + c["drift_skewed"] * g.skewed, 1)
     shared_loads = streamed * (g.sharers - 1) + c["drift_kept"] * kept * (g.bands - g.passes)
     drifted = drift * _overflow(wave, c["drift_capacity"], gpu, c) * shared_loads
-    total = c["code_bytes"] + (p.a_bytes + p.b_bytes) + lost * kept * (g.passes - 1) + drifted
+    code = c["code_bytes"] + c["stream_k_code_bytes"] * k.stream_k
+    total = code + (p.a_bytes + p.b_bytes) + lost * kept * (g.passes - 1) + drifted
     return Reads(total, wave, lost, drifted)
 
 
@@ -140,14 +143,15 @@ def _far_bytes(p: Problems, g: Grid, reads: Array, c: Constants) -> Array:
 def count(p: Problems, k: Kernels, gpu: Machine, c: Constants) -> tuple[Counters, dict[str, Array]]:
     """The counters, and features for the trees that correct them."""
     g = grid(p, k, gpu)
-    reads = _dram_reads(p, g, gpu, c)
+    reads = _dram_reads(p, k, g, gpu, c)
     loads, fills = _requested_bytes(p, k, g, c)
+    launch = c["launch_l2_bytes"] + c["stream_k_l2_bytes"] * k.stream_k
     parts = {
         "load": loads,
         "fill": fills,
         "far": _far_bytes(p, g, reads.total, c),
         "store": p.d_bytes * (c["stores"] + c["split_stores"] * (p.d_alignment < 32)),
-        "launch": c["launch_l2_bytes"] + c["block_l2_bytes"] * g.active,
+        "launch": launch + c["block_l2_bytes"] * g.active,
     }
     partial_sums = c["partial_sums"] * g.splits * g.active * k.area * 4
     partial_sums = partial_sums + slice_bytes(p, k) * (c["stores"] + 1)
