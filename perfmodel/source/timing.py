@@ -1,6 +1,5 @@
 """The time that each part of the GPU needs for a launch, and the runtime that follows."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -55,8 +54,10 @@ class Timing(NamedTuple):
         return max(self.parts_us, key=lambda name: self.parts_us[name])
 
 
-def joined(times: Iterable[Array], power: Array) -> Array:
-    return sum(time**power for time in times) ** (1 / power)
+def _joined(times: list[Array], power: Array) -> Array:
+    each = np.array(times)
+    longest = np.maximum(each.max(axis=0), 1e-9)  # Powers of the times themselves could overflow.
+    return longest * ((each / longest) ** power).sum(axis=0) ** (1 / power)
 
 
 def _sm_cycles(e: Effort, b: Bytes, c: Constants) -> dict[str, Array]:
@@ -127,10 +128,10 @@ def timing(e: Effort, b: Bytes, moved: Traffic, c: Constants) -> Timing:
     computing = np.max([parts[name] for name in PIPES], axis=0)
     others = (time for name, time in parts.items() if name not in PIPES)
     power = np.where(e.copy_waits > 0, PIPELINED_POWER, c["parts_power"])
-    busy = joined([computing, *others], power)
+    busy = _joined([computing, *others], power)
     waiting = _latency_cycles(e, _load_cycles(e, b, c), busy * e.clock_mhz, c) / e.clock_mhz
     starts = c["block_start"] * e.blocks / e.clock_mhz
     # One stream of work takes about the sum of the two times, and very many take the longer.
-    running = joined([busy, waiting], c["lone_power"] + c["overlap"] * np.log2(e.streams))
+    running = _joined([busy, waiting], c["lone_power"] + c["overlap"] * np.log2(e.streams))
     parts |= {"latency": waiting, "block starts": starts, "launch": c["launch_us"]}
-    return Timing(c["launch_us"] + joined([running, starts], c["starts_power"]), parts)
+    return Timing(c["launch_us"] + _joined([running, starts], c["starts_power"]), parts)
