@@ -115,8 +115,8 @@ def _sparse(p: Problem) -> Product:
     fours.scatter_(1, fours.abs().topk(2, largest=False).indices, 0)
 
     def call(a: Tensor, compressed: Tensor) -> Tensor:
-        # cuSPARSELt's sparse operand is its first, so it computes D's transpose.
-        return torch._cslt_sparse_mm(compressed, a.t(), transpose_result=True)
+        # As PyTorch's sparse tensors call it. The sparse operand is first, so D comes transposed.
+        return torch._cslt_sparse_mm(compressed, a.t()).t()
 
     return Product(call, (a, torch._cslt_compress(w)), a.float() @ w.float().t())
 
