@@ -27,6 +27,7 @@ from perfmodel.physics import fused, fused_moe
 from perfmodel.physics.fused import KernelModel
 from perfmodel.physics.quantities import Constant, Constants
 from perfmodel.physics.tracing import Array
+from perfmodel.training.metrics import geometric_mean, pick_shares
 
 # What a release's other kernels add to a whole layer. None of this ships.
 _OTHER_KERNELS = {
@@ -49,6 +50,7 @@ _HIDDEN, _DECAY, _STEPS = 24, 8.0, 500
 # Of each kind of evidence: the contests in a step, the rows of each, and a contest's weight.
 _SAMPLES = {
     "dense": (48, 30, 1),
+    "grouped": (128, 14, 1),
     "layers": (160, 3, 0.25),
     "tiles": (64, 64, 1),
     "groups": (64, 4, 1),
@@ -112,7 +114,7 @@ def _robust(error: Array, scale: float) -> Array:
     return 2 * jnp.log1p((error / scale) ** 2 / 3)
 
 
-def _dense_loss(times_us: Array, s: Sample) -> Array:
+def _shapes_loss(times_us: Array, s: Sample) -> Array:
     """Errors within a shape, which decide picks, apart from its level. Fast rows count most."""
     weights = s.real * (s.measured_us.min(1, keepdims=True) / s.measured_us) ** 2
     errors = jnp.log(times_us / s.measured_us)
@@ -130,7 +132,7 @@ def _winner_loss(times_us: Array, c: Constants) -> Array:
 def _gradient(p: Parameters, samples: dict[str, Sample], scales: dict[str, float]) -> Any:
     times, c, layers = _times_us(p, samples), _constants(p["free"]), samples["layers"]
     losses = {
-        "dense": _dense_loss(times["dense"], samples["dense"]),
+        **{kind: _shapes_loss(times[kind], samples[kind]) for kind in ("dense", "grouped")},
         "layers": (
             layers.real * _robust(jnp.log(times["layers"] / layers.measured_us), 0.03)
         ).sum(),
@@ -218,21 +220,24 @@ def fit(evidence: dict[str, Evidence], held_out: int = -1) -> Parameters:
 
 
 def _print_scores(tables: dict[str, pd.DataFrame]) -> None:
-    dense, layers, tiles = tables["dense"], tables["layers"], tables["tiles"]
-    for name, table in ("Dense", dense), ("Whole layers", layers):
+    layers, tiles = tables["layers"], tables["tiles"]
+    for kind in "dense", "grouped", "layers":
+        table = tables[kind]
         errors = (table.whole_us / table.measured_us - 1).abs().groupby(table.dtype)
-        print(f"{name}, mean error:", errors.agg(["mean", "size"]).round(3).to_dict("index"))
-    shapes = dense.groupby("contest")
-    shares = shapes.measured_us.min().to_numpy() / dense.measured_us[shapes.time_us.idxmin()]
-    print(f"Dense, first pick: {np.exp(np.log(shares).mean()):.3f} of the best on {len(shares)}")
+        print(f"{kind}, mean error:", errors.agg(["mean", "size"]).round(3).to_dict("index"))
+    for kind in "dense", "grouped":
+        for dtype, table in tables[kind].groupby("dtype"):
+            shares = pick_shares(table.contest, table.measured_us, table.time_us, picks=1)
+            print(f"{kind} {dtype}, first pick: {geometric_mean(shares):.3f} on {len(shares)}")
     for kind in "tiles", "groups":
         ranks = tables[kind].groupby("contest").time_us.rank(method="first")
         won = tables[kind].assign(first=ranks == 1, in_eight=ranks <= 8).query("won")
         print(f"Of {len(won)} winners among {kind}, the share that is:")
         print(won.groupby("dtype")[["first", "in_eight", "default"]].mean().round(3))
     print(f"A winner has {len(tiles) / tiles.won.sum():.0f} rivals")
-    close = dense[dense.time_us < 1.25 * shapes.time_us.transform("min")]
-    for name, table in ("dense", close), ("whole layers", layers):
+    grouped = tables["grouped"]
+    close = grouped[grouped.time_us < 1.25 * grouped.groupby("contest").time_us.transform("min")]
+    for name, table in ("grouped", close), ("whole layers", layers):
         print(f"Pairs of settings on one problem, {name}:\n{_pairs(table)}")
 
 
@@ -254,19 +259,18 @@ def _pairs(table: pd.DataFrame) -> pd.DataFrame:
 def spreads(tables: dict[str, pd.DataFrame]) -> dict[str, dict[str, float]]:
     """Of held-out rows, by precision. Each figure is that of the worse source.
 
-    Only the dense rows cover poor settings. None is in fp8, so `spread_of` widens that interval. A
-    whole layer's error is all charged to its products.
+    Only our own rows cover poor settings. A whole layer's error is all charged to its products.
     """
-    dense, layers = tables["dense"], tables["layers"]
     found = {}
     for precision, dtype in ("16-bit grouped", "bf16"), ("fp8_block grouped", "fp8"):
         figures = []
-        for rows in dense, layers[layers.dtype == dtype]:
+        for kind in "grouped", "layers":
+            rows = tables[kind][tables[kind].dtype == dtype]
             ratios = (rows.measured_us - rows.whole_us + rows.time_us) / rows.time_us
             errors = (rows.whole_us - rows.measured_us).abs() / rows.time_us
             low, high = np.log(ratios.quantile([0.05, 0.95]))
             figures.append({"low": low, "high": high, **errors.agg(["median", "mean"])})
-        print(f"{precision}, dense and whole layers:\n{pd.DataFrame(figures).round(3)}")
+        print(f"{precision}, our rows and whole layers:\n{pd.DataFrame(figures).round(3)}")
         worse = pd.DataFrame(figures).apply(lambda column: column[column.abs().idxmax()])
         found[precision] = worse.round(4).to_dict()
     return found

@@ -4,6 +4,9 @@ python -m benchmarks.moe FOLDER
 
 FOLDER holds `h100_moe.csv` and `h200_moe.csv`. A case is a layer and a count of tokens. A setting's
 score is the best time measured for the case over its own, for both products together.
+
+That release does not swap short fp8 tiles, as later ones do. `moe` counts on the swap, so the scores
+are given both with it and without.
 """
 
 import sys
@@ -14,8 +17,9 @@ import pandas as pd
 
 from benchmarks.moe_rows import GPUS, Case, as_run, routed_evenly, stacked, tiles_of
 from perfmodel.core.gpu import Gpu
-from perfmodel.moe.choosing import DOUBT, SHORTLIST
+from perfmodel.moe.choosing import DOUBT
 from perfmodel.moe.layer import Layer
+from perfmodel.moe.measuring import SHORTLIST
 from perfmodel.moe.settings import Setting
 from perfmodel.physics.fused import shipped
 from perfmodel.predictor.grouped import spread_of
@@ -23,10 +27,12 @@ from perfmodel.predictor.grouped import spread_of
 _LAYER = ["experts", "top_k", "hidden", "intermediate", "dtype"]
 
 
-def score_case(rows: pd.DataFrame, layer: Layer, tokens: int, gpu: Gpu) -> dict[str, float]:
+def score_case(
+    rows: pd.DataFrame, layer: Layer, tokens: int, gpu: Gpu, swaps: bool
+) -> dict[str, float]:
     listed = rows[list(Setting._fields)].to_numpy().tolist()
     settings = [as_run(Setting(*values), layer.dtype) for values in listed]
-    tiles = stacked([tiles_of(s, layer.dtype, swaps=False) for s in settings])  # As that release.
+    tiles = stacked([tiles_of(s, layer.dtype, swaps) for s in settings])
     case = Case.of(layer, routed_evenly(layer, tokens, tiles.m), tiles, gpu)
     up_us, down_us = (shipped().fitted.estimate(p, *case[2:]).time_us for p in case[:2])
     predicted, spread = up_us + down_us, spread_of(layer.operation)
@@ -66,12 +72,12 @@ def summary(cases: pd.DataFrame) -> pd.Series:
     return pd.concat([means, errors.mean(), pd.Series(others)])
 
 
-def main(folder: Path) -> None:
+def print_scores(folder: Path, swaps: bool) -> None:
     columns = {}
     for name, gpu in GPUS.items():
         table = pd.read_csv(folder / f"{name}_moe.csv").fillna({"named": ""})
         scores = {
-            (*layer, tokens): score_case(rows, Layer(*layer), int(tokens), gpu)
+            (*layer, tokens): score_case(rows, Layer(*layer), int(tokens), gpu, swaps)
             for (*layer, tokens), rows in table.groupby([*_LAYER, "tokens"])
         }
         cases = pd.DataFrame(scores).T.rename_axis([*_LAYER, "tokens"])
@@ -82,4 +88,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    for swaps in True, False:
+        print("As moe predicts" if swaps else "With no swap, as that release runs")
+        print_scores(Path(sys.argv[1]), swaps)

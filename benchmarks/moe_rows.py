@@ -1,6 +1,7 @@
-"""The three kinds of evidence behind the constants of the fused kernel for experts.
+"""The four kinds of evidence behind the constants of the fused kernel for experts.
 
 - Our own dense Triton rows, as layers of one expert.
+- The rows of our own grouped kernel, in programs.
 - The winners of exhaustive tuning that vLLM and SGLang ship (Apache-2.0).
 - aiconfigurator's times of whole layers (Apache-2.0).
 """
@@ -12,6 +13,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -161,6 +163,22 @@ def dense_rows() -> Iterator[Row]:
             yield Row(case, (gpu.name, *sizes), _fold(*sizes), row.runtime_us, has_down=False)
 
 
+def grouped_rows() -> Iterator[Row]:
+    """With those of the dense `fp8_block` kernel, which is the same with one expert."""
+    for gpu, name in product(GPUS.values(), ("grouped", "quantised")):
+        table = pd.read_parquet(resources.DATASETS / gpu.name / f"triton_{name}.parquet")
+        for row in table.query("status == 'ok' and dtype != 'w4a16'").to_dict("records"):
+            setting = Setting._make(int(row[name]) for name in Setting._fields)
+            sizes = m, n, k = row["m"], row["n"], row["k"]
+            experts, top_k = row.get("experts", 1), row.get("top_k", 1)
+            layer = Layer(experts, top_k, k, n // 2, row["dtype"])
+            routed = routed_evenly(layer, m, setting.tile_m)
+            case = Case.of(layer, routed, tiles_of(setting, layer.dtype), gpu)
+            case = case._replace(up=case.up._replace(a_rows=routed.rows, in_program=1.0))
+            contest = gpu.name, layer, m
+            yield Row(case, contest, _fold(*sizes), row["runtime_us"], has_down=False)
+
+
 def _balanced(tokens: int, layer: Layer) -> np.ndarray:
     """The rows of each expert, under aiconfigurator's `balanced` routing."""
     stride = math.ceil(layer.experts / layer.top_k)
@@ -286,6 +304,7 @@ class Evidence(NamedTuple):
 def gather(wheels: Path, tables: Path) -> dict[str, Evidence]:
     return {
         "dense": Evidence.of(dense_rows()),
+        "grouped": Evidence.of(grouped_rows()),
         "layers": Evidence.of(layer_rows(wheels, tables)),
         "tiles": Evidence.of(winner_rows(wheels, of_groups=False)),
         "groups": Evidence.of(winner_rows(wheels, of_groups=True)),

@@ -111,7 +111,7 @@ class Triton(Backend):
             only(kernel, *_COLUMNS, "schedule", "split_k", "solution"),
             stages=kernel.stages or 3,  # These two are triton.Config's own defaults.
             warps=kernel.warps or 4,
-            group_m=kernel.group_m or DEFAULT_GROUP_M,
+            group_m=kernel.group_m or (GROUPS[0] if operation.is_grouped else DEFAULT_GROUP_M),
         )
 
     def check_settings(self, kernel: Kernel, operation: Operation, gpu: Gpu) -> None:

@@ -28,6 +28,8 @@ def tune(
     layout: options.Layout = "tn",
     batch: options.Batch = 1,
     bias: options.Bias = False,
+    experts: options.Experts = 1,
+    top_k: options.TopK = 1,
     context: options.Context = "program",
     top: options.Top = 5,
     objective: options.ObjectiveName = Objective.runtime,
@@ -51,7 +53,9 @@ def tune(
     from perfmodel.sweep.run import Options, run_sweep
     from perfmodel.sweep.workers import common_gpu, open_workers
 
-    operation = Operation.parse(dtype or default_dtype(backend), layout, bias)
+    operation = Operation.parse(
+        dtype or default_dtype(backend), layout, bias, experts=experts, top_k=top_k
+    )
     rows = inputs.problem_rows(shapes, batch, operation, used=ADVISE_COLUMNS)
     chosen = inputs.open_model(gpu, model) if gpu or model else None
     goal = Goal(objective.value)

@@ -19,7 +19,6 @@ from perfmodel.predictor.scope import Scope
 
 # A loader takes the nearest count, so these are closer together than the frameworks' own.
 TOKENS = (1, 2, 4, 8, *(step << power for power in range(3, 12) for step in (2, 3)), 8192)
-SHORTLIST = 8
 # A predicted gain under this leaves the default in place. On held-out pairs of settings, it is
 # where three gains in four become real.
 DOUBT = 0.03
@@ -34,11 +33,14 @@ class Choice:
     time_us: float
     default: Setting
     default_us: float
-    shortlist: tuple[Setting, ...]  # Best first. No two differ only in their group size.
+    ranking: tuple[Setting, ...]  # Best first. No two differ only in their group size.
 
     @property
     def gain(self) -> float:
         return self.default_us / self.time_us
+
+    def rivals(self, count: int) -> list[Setting]:
+        return [self.default, *self.ranking[:count]]
 
 
 def _both_us(layer: Layer, scope: Scope, tokens: Array, k: Kernels) -> Array:
@@ -65,7 +67,7 @@ def times_us(layer: Layer, scope: Scope, settings: Sequence[Setting]) -> list[np
 
 
 def choose(layer: Layer, scope: Scope, framework: Framework) -> list[Choice]:
-    """Among the scope's kernels: those that were measured, or with no rows all that are legal."""
+    """Among the scope's kernels: all that are legal, or those of a card's own rows."""
     legal = backends.get("triton").legal_among(scope.coverage.kernels, layer.operation, scope.gpu)
     defaults = [framework.default(t, layer.experts + layer.shared, layer.dtype) for t in TOKENS]
     settings = [*map(Setting.of, legal), *defaults]
@@ -74,11 +76,11 @@ def choose(layer: Layer, scope: Scope, framework: Framework) -> list[Choice]:
         TOKENS, defaults, times_us(layer, scope, settings), strict=True
     ):
         default_us = float(times[settings.index(default)])
-        shortlist = _different([settings[j] for j in np.argsort(times, kind="stable")])
-        best, best_us = shortlist[0], float(times.min())
+        ranking = _different([settings[j] for j in np.argsort(times, kind="stable")])
+        best, best_us = ranking[0], float(times.min())
         if default_us < (1 + DOUBT) * best_us:
             best, best_us = default, default_us
-        choices.append(Choice(tokens, best, best_us, default, default_us, shortlist))
+        choices.append(Choice(tokens, best, best_us, default, default_us, ranking))
     return choices
 
 
@@ -86,6 +88,4 @@ def _different(ranked: list[Setting]) -> tuple[Setting, ...]:
     builds: dict[Setting, Setting] = {}
     for setting in ranked:
         builds.setdefault(setting._replace(group_m=1), setting)
-        if len(builds) == SHORTLIST:
-            break
     return tuple(builds.values())

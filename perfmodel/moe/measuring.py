@@ -1,8 +1,8 @@
 """Times the best few settings on the local GPU, with a grouped kernel of our own."""
 
 import math
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from perfmodel.backends.triton import GROUPS
@@ -14,47 +14,69 @@ from perfmodel.moe.layer import Layer
 from perfmodel.moe.settings import Setting
 from perfmodel.progress import Progress
 from perfmodel.sweep.job import Job
+from perfmodel.sweep.triton_builds import compile_ahead
 from perfmodel.sweep.worker import Worker, WorkerLost
 
+SHORTLIST = 12
 NOISE = 0.01  # A measured gain under this leaves the default in place.
 _TIMEOUT_S = 120.0
 
 
-def measured(layer: Layer, choices: Sequence[Choice], gpu: Gpu, progress: Progress) -> list[Choice]:
+@contextmanager
+def open_worker(gpu: Gpu) -> Iterator[Worker]:
     with closing(Worker()) as worker:
         found = worker.device()["description"]["name"]
         if found != gpu.name:
             raise PerfmodelError(f"the file is for {gpu.name}, but this card is {found}")
-        results: list[Choice] = []
-        for choice in choices:
-            progress("Measuring", len(results), len(choices))
-            try:
-                results.append(_fastest(worker, layer, choice))
-            except WorkerLost as error:
-                raise PerfmodelError(f"measuring stopped: {error}") from error
-        return results
+        try:
+            yield worker
+        except WorkerLost as error:
+            raise PerfmodelError(f"measuring stopped: {error}") from error
 
 
-def _fastest(worker: Worker, layer: Layer, choice: Choice) -> Choice:
-    times_us: dict[Setting, float] = {}
+def build(
+    layer: Layer, choices: Iterable[Choice], count: int, gpu: Gpu, progress: Progress
+) -> None:
+    """The defaults and the best `count`. A build serves both products, and any shared expert."""
+    problem, _ = layer.products(1)[0]
+    settings = dict.fromkeys(s for choice in choices for s in choice.rivals(count))
+    compile_ahead([Job(problem, setting.kernel) for setting in settings], gpu, None, progress)
 
-    def fastest_with(settings: Sequence[Setting]) -> Setting:
-        fresh = [setting for setting in dict.fromkeys(settings) if setting not in times_us]
-        # One product after the other, as the worker keeps the operands of one.
-        for problem, more in layer.products(choice.tokens):
-            for setting in fresh:
-                request = Job(problem, setting.kernel, context=PROGRAM).to_row() | {"layer": more}
-                [[row]] = worker.measure([request], _TIMEOUT_S)
-                if setting == choice.default and "runtime_us" not in row:
-                    raise PerfmodelError(
-                        f"the default setting failed on {problem}: {row['reason']}"
-                    )
-                times_us[setting] = times_us.get(setting, 0) + row.get("runtime_us", math.inf)
-        return min(times_us, key=times_us.__getitem__)
 
-    best = fastest_with([choice.default, *choice.shortlist])
-    best = fastest_with([best._replace(group_m=group) for group in GROUPS])  # Needs no new build.
-    default_us = times_us[choice.default]
+def measured(
+    worker: Worker, layer: Layer, choices: Sequence[Choice], gpu: Gpu, progress: Progress
+) -> list[Choice]:
+    build(layer, choices, SHORTLIST, gpu, progress)
+    results: list[Choice] = []
+    for choice in choices:
+        results.append(fastest(worker, layer, choice, SHORTLIST))
+        progress("measuring", len(results), len(choices))
+    return results
+
+
+def fastest(worker: Worker, layer: Layer, choice: Choice, count: int) -> Choice:
+    """Of the default and the best `count`, and then of that one's group sizes."""
+    times_us = timed(worker, layer, choice, choice.rivals(count))
+    best = min(times_us, key=times_us.__getitem__)
+    regrouped = (best._replace(group_m=group) for group in GROUPS)  # These need no new build.
+    times_us |= timed(worker, layer, choice, [s for s in regrouped if s not in times_us])
+    best, default_us = min(times_us, key=times_us.__getitem__), times_us[choice.default]
     if default_us < (1 + NOISE) * times_us[best]:
         best = choice.default
     return replace(choice, setting=best, time_us=times_us[best], default_us=default_us)
+
+
+def timed(
+    worker: Worker, layer: Layer, choice: Choice, settings: Iterable[Setting]
+) -> dict[Setting, float]:
+    """Both products at the choice's tokens. A setting that fails takes for ever."""
+    times_us = dict.fromkeys(settings, 0.0)
+    # One product after the other, as the worker keeps the operands of one.
+    for problem, more in layer.products(choice.tokens):
+        for setting in [s for s, time_us in times_us.items() if time_us < math.inf]:
+            request = Job(problem, setting.kernel, context=PROGRAM).to_row() | {"layer": more}
+            [[row]] = worker.measure([request], _TIMEOUT_S)
+            if setting == choice.default and "runtime_us" not in row:
+                raise PerfmodelError(f"the default setting failed on {problem}: {row['reason']}")
+            times_us[setting] += row.get("runtime_us", math.inf)
+    return times_us

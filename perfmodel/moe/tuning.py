@@ -20,6 +20,7 @@ from perfmodel.moe.layer import Layer
 from perfmodel.moe.settings import KEYS, SCALED
 from perfmodel.physics.fused import shipped
 from perfmodel.predictor.fitted import Fitted
+from perfmodel.predictor.grouped import grouped_parts
 from perfmodel.predictor.part import UNMEASURED
 from perfmodel.predictor.routing import scope_tiers
 from perfmodel.predictor.scope import Scope
@@ -45,15 +46,18 @@ class Tuning:
     framework: Framework
     gpu: Gpu
     files: list[TunedFile]
-    has_rows: bool = False  # Whether the model was trained on timings of our grouped kernel.
+    has_rows: bool = False  # Whether the times rest on a card's rows of our grouped kernel alone.
     is_measured: bool = False
 
     def measured(self, progress: Progress = silent) -> "Tuning":
         """With the fastest of each shortlist, as timed on the first GPU that CUDA sees."""
-        files = [
-            file._replace(choices=measuring.measured(file.layer, file.choices, self.gpu, progress))
-            for file in self.files
-        ]
+        with measuring.open_worker(self.gpu) as worker:
+            files = [
+                f._replace(
+                    choices=measuring.measured(worker, f.layer, f.choices, self.gpu, progress)
+                )
+                for f in self.files
+            ]
         return replace(self, files=files, is_measured=True)
 
     def paths(self, folder: str | Path, force: bool = False) -> list[Path]:
@@ -144,10 +148,12 @@ def tune_moe(config: str | Path, gpu: AnyModel, framework: str, tp: int = 1) -> 
 
 
 def _triton_scope(fitted: Fitted, layer: Layer, target: Framework) -> Scope:
-    """The one that answers `advise` with the backend triton."""
+    """The frameworks' own kernel where that is modelled. On other cards, the rows of ours."""
     card = fitted.gpu
     if not card.device_names:
         raise PerfmodelError(f"the file is named after a card, and {card.name} has no device_names")
+    for part in grouped_parts(fitted, layer.operation.covered_as):
+        return Scope(card, part, part.coverage[0], layer.operation)
     for tier in scope_tiers(fitted, layer.operation, PROGRAM):
         for scope in tier:
             if scope.part.backend == "triton":

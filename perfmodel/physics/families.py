@@ -65,6 +65,13 @@ def runtime_equations(family: str) -> Equations:
 
 
 @cache
+def framework_equations() -> Equations:
+    """Of the kernel for experts that vLLM and SGLang run. Their guesses are the fitted values."""
+    constants = fused.with_fitted_guesses(fused_moe.CONSTANTS)
+    return Equations.of(flattened(fused.with_network(*_inputs(constants))), constants)
+
+
+@cache
 def screen_equations() -> Equations:
     return Equations.of({"time_us": waves.rough_us(*_inputs(waves.CONSTANTS))}, waves.CONSTANTS)
 

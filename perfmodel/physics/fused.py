@@ -1,12 +1,12 @@
-"""The family of Triton's grouped and quantised kernels: `fused_moe`, and a network on top of it.
+"""The family of Triton's grouped and quantised kernels, and the model of the frameworks' kernel.
 
-`benchmarks/fit_moe.py` fits both. A fit on a card's own rows starts from its constants, and keeps
-its network.
+That model is `fused_moe` with a network on top, and `benchmarks/fit_moe.py` fits both. A part that
+is fitted on a card's own rows starts from its constants, and has trees in place of the network.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -72,12 +72,23 @@ def _routing(p: Problems, tile_m: Array) -> routing.Routing:
 
 
 def estimate(p: Problems, k: Kernels, gpu: Machine, c: Constants) -> Estimate:
+    return _estimate(p, k, gpu, c, partial(fused_moe.estimate, c=c))
+
+
+def with_network(p: Problems, k: Kernels, gpu: Machine, c: Constants) -> Estimate:
+    return _estimate(p, k, gpu, c, replace(shipped().fitted, constants=c).estimate)
+
+
+def _estimate(
+    p: Problems, k: Kernels, gpu: Machine, c: Constants, waves_of: Callable[..., Waves]
+) -> Estimate:
     settings = k.tile_m, k.tile_n, k.tile_k, k.group_m, k.warps, k.stages
     t = Tiles(*settings, scaled=2 - p.in_bytes, packed=1.0 * (p.weight_bytes < p.in_bytes))
     r = _routing(p, t.m)
-    whole = Product(p.n, p.k, np.where(p.gathers, r.tokens, r.rows), p.peak_flop_per_us)
+    a_rows = np.where(p.gathers, r.tokens, r.rows)
+    whole = Product(p.n, p.k, a_rows, p.peak_flop_per_us, in_program=p.in_program)
     part, parts = fused_moe.split(whole, r, t, k.split_k)
-    waves = replace(shipped().fitted, constants=c).estimate(part, parts, t, gpu)
+    waves = waves_of(part, parts, t, gpu)
     summing_us = fused_moe.sum_us(whole, r, k.split_k, gpu, c)
     time_us, per_sm = waves.time_us + summing_us, waves.blocks / gpu.sm_count
     steps = waves.blocks * np.ceil(part.k / t.k)

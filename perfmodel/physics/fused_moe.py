@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perfmodel.core.operation import DTYPES
+from perfmodel.core.operation import DTYPES, SCALE_BLOCK
+from perfmodel.physics import common
 from perfmodel.physics.common import miss_share, soft_max
 from perfmodel.physics.quantities import Constant, Constants, Machine
 from perfmodel.physics.routing import Routing
@@ -24,6 +25,7 @@ CONSTANTS = {
     "empty_us": Constant(0.3, 0.01, 2),  # A block past the last tile leaves at once.
     "block_clocks": Constant(100, 5, 2000),
     "setup_clocks": Constant(0.1, 0.001, 5),  # For each vector that a step loads.
+    "filling_clocks": Constant(0.2, 0.001, 2),  # And again for each stage that is filled ahead.
     "wgmma_efficiency": Constant(0.85, 0.4, 1),
     "mma_efficiency": Constant(0.5, 0.1, 0.8),
     "fp8_mma_efficiency": Constant(0.2, 0.02, 0.8),
@@ -34,7 +36,11 @@ CONSTANTS = {
     "scaling_clocks": Constant(0.01, 0.001, 0.1),  # For each accumulator, at each step.
     "scale_load_clocks": Constant(0.5, 0.01, 10),  # For each row, at each step.
     "scale_wait_us": Constant(0.05, 0.001, 1),
+    "wide_scaling": Constant(0.5, 0.01, 5),  # A tile wider than a scale's block has several.
+    "scale_miss_us": Constant(0.4, 0.01, 2),
+    "scale_miss_clocks": Constant(0.5, 0.01, 10),  # For each row.
     "idle_warps": Constant(0.2, 0.005, 3),
+    "shared_rows": Constant(0.2, 0.005, 2),  # Two groups of warps work on the same 64 rows.
     "swapped": Constant(1.3, 1, 3),
     "units_overlap": Constant(2, 1, 8),
     "barrier_us": Constant(0.05, 0.001, 1),
@@ -45,6 +51,7 @@ CONSTANTS = {
     "dram_latency_us": Constant(0.3, 0.02, 1.5),
     "arrival_clocks": Constant(0.005, 1e-4, 0.1),  # For each byte of a stage.
     "exposed": Constant(0.7, 0.02, 2),  # A buffer is refilled only once its step is over.
+    "two_stages": Constant(1, 0.3, 3),  # The wait of a wgmma loop with one step in flight.
     "pipeline_overlap": Constant(3, 1, 10),
     "store_bytes_per_clock": Constant(32, 4, 256),
     "staging_clocks": Constant(0.03, 0.001, 1),  # For each accumulator, padding too.
@@ -53,6 +60,7 @@ CONSTANTS = {
     "half_line": Constant(0.3, 0.01, 2),  # A run along k of 64 bytes, against a line of 128.
     "dram_efficiency": Constant(0.93, 0.7, 1),
     "short_run_bytes": Constant(3, 0.01, 64),  # What each run along k costs beyond its own bytes.
+    "half_line_dram": Constant(0.1, 0.001, 1),
     "write_cost": Constant(1, 0.2, 3),
     "l2_usable": Constant(0.7, 0.05, 2),
     "twice_fetched": Constant(0.05, 0.001, 1),  # Blocks that share weights are not quite in step.
@@ -63,13 +71,15 @@ CONSTANTS = {
     "drift": Constant(0.05, 0.002, 1),  # In waves, for each wave.
     "drain": Constant(0.3, 0.01, 1),
     "spill": Constant(2, 0.1, 30),
-    # With no rows of 4-bit weights, these stay at their guesses.
-    "unpack_clocks": Constant(0.03, 0.005, 0.5),  # For each weight: 4 instructions, on 128 lanes.
-    "unpack_wait_us": Constant(0.1, 0.001, 1),
-    "sum_us": Constant(1.5, 0.3, 6),  # The kernel that adds the parts of a split k.
-    "sum_bytes_per_clock": Constant(24, 2, 128),  # For each SM.
+    **{name: common.CONSTANTS[name] for name in ("program_launch", "warm_share", "warm_capacity")},
+    # The guesses of these four are what our rows of 4-bit weights gave.
+    "unpack_clocks": Constant(0.047, 0.005, 0.5),  # For each weight: 6 instructions, on 128 lanes.
+    "unpack_wait_us": Constant(0.23, 0.001, 1),
+    "sum_us": Constant(2.4, 0.3, 6),  # The kernel that adds the parts of a split k.
+    "sum_bytes_per_clock": Constant(27, 2, 128),  # For each SM.
 }
 MOST_REGISTERS = 255
+_SQUEEZED = 0.95  # ptxas gives up a few registers where that lets one more block in.
 _SMEM_BYTES_PER_CLOCK = 128
 _OUT_BYTES, _PART_BYTES = 2, 4
 
@@ -80,6 +90,7 @@ class Product(NamedTuple):
     a_rows: Array  # Different rows of A. The first product gathers each token `top_k` times.
     peak_flop_per_us: Array
     out_bytes: Array = _OUT_BYTES
+    in_program: Array = 0.0
 
 
 class Tiles(NamedTuple):
@@ -106,6 +117,11 @@ class Tiles(NamedTuple):
     @property
     def stage_bytes(self) -> Array:
         return (self.m * self.in_bytes + self.n * self.weight_bytes) * self.k
+
+    @property
+    def half_lines(self) -> Array:
+        """Whether a step reads less than a line of the cache from each row."""
+        return self.k * self.in_bytes < 128
 
     @property
     def swapped(self) -> Array:
@@ -147,12 +163,13 @@ class Waves(NamedTuple):
 def registers(t: Tiles) -> Array:
     """Of a thread: accumulators, addresses and scales. It misses ptxas's count by about 9%."""
     held = t.m * t.n * (1 + 1.25 * t.scaled) + 0.7 * t.packed * t.n * t.k
-    return 24 + (held + 3.3 * t.stage_bytes / 16) / (32 * t.warps) + t.scaled * (1 - t.wgmma) * t.m
+    scales = t.scaled * ((1 - t.wgmma) * t.m + 24 * (t.n > SCALE_BLOCK))
+    return 24 + (held + 3.3 * t.stage_bytes / 16) / (32 * t.warps) + scales
 
 
 def blocks_per_sm(t: Tiles, gpu: Machine) -> Array:
     by_smem = gpu.smem_per_sm_kb * 1024 / (t.smem_bytes() + 1024)
-    by_registers = 2**16 / (32 * t.warps * np.minimum(registers(t), MOST_REGISTERS))
+    by_registers = 2**16 / (32 * t.warps * np.minimum(_SQUEEZED * registers(t), MOST_REGISTERS))
     return np.maximum(np.floor(np.minimum(np.minimum(by_smem, by_registers), 64 / t.warps)), 1)
 
 
@@ -173,25 +190,42 @@ def _feeding_us(t: Tiles, gpu: Machine, c: Constants) -> Array:
     return full_rate_us * np.where(t.wgmma, c["wgmma_feeding"], c["mma_feeding"])
 
 
-def _issue_us(t: Tiles, gpu: Machine, c: Constants) -> Array:
+def _scale_misses(p: Product, t: Tiles) -> Array:
+    """The share of steps at which some row of A's scales enters a new sector of 32 bytes.
+
+    Where k is a multiple of 1,024, all rows do so together, at every eighth step. Short rows lie so
+    close that each has fetched its neighbour's.
+    """
+    together = sum(
+        (np.floor(p.k / (SCALE_BLOCK * x)) * SCALE_BLOCK * x >= p.k) / x for x in (2, 4, 8)
+    )
+    return t.scaled * (1 - together) * p.k / (p.k + 32 * SCALE_BLOCK)
+
+
+def _issue_us(p: Product, t: Tiles, gpu: Machine, c: Constants) -> Array:
     loading = c["warp_clocks"] * t.warps + c["vector_clocks"] * (t.stage_bytes / 16)
-    scaling = c["scaling_clocks"] * (t.m * t.n) + c["scale_load_clocks"] * t.m
-    unpacking = c["unpack_clocks"] * (t.n * t.k)
+    scaling = c["scaling_clocks"] * (t.m * t.n) * (1 + c["wide_scaling"] * (t.n > SCALE_BLOCK))
+    scaling = (
+        scaling + (c["scale_load_clocks"] + c["scale_miss_clocks"] * _scale_misses(p, t)) * t.m
+    )
+    unpacking = c["unpack_clocks"] * (np.maximum(t.n, 16 * t.warps) * t.k)
     return (loading + t.scaled * scaling + t.packed * unpacking) / gpu.clock_mhz
 
 
 def _step_work_us(p: Product, t: Tiles, gpu: Machine, c: Constants) -> Array:
     """What one step along k takes of an SM that has other blocks to fill its gaps."""
-    units = _matrix_us(p, t, gpu, c), _feeding_us(t, gpu, c), _issue_us(t, gpu, c)
+    units = _matrix_us(p, t, gpu, c), _feeding_us(t, gpu, c), _issue_us(p, t, gpu, c)
     spilled = np.maximum(registers(t) / MOST_REGISTERS - 1, 0)
     slowdown = (1 + c["spill"] * spilled) * np.where(t.swapped * t.scaled, c["swapped"], 1)
     # Warps that have no part of the tile to themselves repeat another's work.
     slowdown = slowdown * (1 + c["idle_warps"] * (t.m * t.n < 128 * t.warps))
+    shares_rows = t.wgmma * (np.where(t.swapped, t.n, t.m) < 16 * t.warps)
+    slowdown = slowdown * (1 + c["shared_rows"] * shares_rows)
     return soft_max(c["units_overlap"], *units) * slowdown
 
 
 def _step_alone_us(
-    t: Tiles, work_us: Array, dram_share: Array, gpu: Machine, c: Constants
+    t: Tiles, work_us: Array, dram_share: Array, misses: Array, gpu: Machine, c: Constants
 ) -> Array:
     """One step of one block, which waits for whatever its stages do not hide."""
     alone = np.where(t.wgmma, c["wgmma_alone"], c["mma_alone"]) * (1 + c["few_warps"] / t.warps)
@@ -200,12 +234,16 @@ def _step_alone_us(
     arrival_us = c["arrival_clocks"] * (t.stage_bytes / gpu.clock_mhz)
     latency_us = c["l2_latency_us"] + c["dram_latency_us"] * dram_share + arrival_us
     waiting_us = (latency_us + c["exposed"] * own_us) / np.maximum(t.stages - 1, 1)
-    return soft_max(c["pipeline_overlap"], own_us, waiting_us)
+    waiting_us = waiting_us * np.where((t.stages <= 2) * t.wgmma, c["two_stages"], 1)
+    # Loads return in order, so no count of stages hides a scale that comes late.
+    late_us = c["scale_miss_us"] * misses + 1e-3
+    return soft_max(c["pipeline_overlap"], own_us, waiting_us, late_us)
 
 
 def _ends_us(p: Product, t: Tiles, real_rows: Array, gpu: Machine, c: Constants) -> Array:
     """The SM's work before a block's loop and after it."""
-    setup = c["block_clocks"] + c["setup_clocks"] * (t.stage_bytes / 16)
+    per_vector = c["setup_clocks"] + c["filling_clocks"] * (t.stages - 1)
+    setup = c["block_clocks"] + per_vector * (t.stage_bytes / 16)
     storing = real_rows * t.n * p.out_bytes / c["store_bytes_per_clock"]
     return (setup + c["staging_clocks"] * (t.m * t.n) + storing) / gpu.clock_mhz
 
@@ -229,7 +267,9 @@ def _read_bytes(
     gathered = (r.rows - p.a_rows) * miss_share(p.a_rows * row_bytes, gpu, c["l2_usable"])
     lost = miss_share(band_weights * columns * t.n + band_bytes, gpu, c["l2_usable"])
     activations = (p.a_rows + gathered + r.rows * (tiles_n / columns - 1) * lost) * row_bytes
-    return weights + activations
+    a_bytes = p.a_rows * row_bytes
+    warm = p.in_program * c["warm_share"] * (1 - miss_share(a_bytes, gpu, c["warm_capacity"]))
+    return weights + activations - warm * a_bytes
 
 
 def _block(p: Product, r: Routing, t: Tiles, slots: Array, gpu: Machine, c: Constants) -> Block:
@@ -239,14 +279,16 @@ def _block(p: Product, r: Routing, t: Tiles, slots: Array, gpu: Machine, c: Cons
     written_bytes = r.rows * p.n * p.out_bytes / blocks
     scattered = (r.experts > 1) * (1 - 1 / np.minimum(t.group_m, r.touched))
     read_cost = 1 + c["short_run_bytes"] / (t.k * t.in_bytes) + c["scattered"] * scattered
+    read_cost = read_cost + c["half_line_dram"] * t.half_lines
     costed_bytes = read_bytes * read_cost + written_bytes * c["write_cost"]
 
     work_us, ends_us = _step_work_us(p, t, gpu, c), _ends_us(p, t, real_rows, gpu, c)
-    step_us = _step_alone_us(t, work_us, read_bytes / loaded_bytes, gpu, c)
+    misses = _scale_misses(p, t) * (1 - 1 / (1 + real_rows / 2))
+    step_us = _step_alone_us(t, work_us, read_bytes / loaded_bytes, misses, gpu, c)
     return Block(
         chain_us=c["tile_us"] + c["gather_us"] * (r.experts > 1) + steps * step_us + ends_us,
         sm_us=steps * work_us + ends_us,
-        l2_bytes=loaded_bytes * (1 + c["half_line"] * (t.k * t.in_bytes < 128)) + written_bytes,
+        l2_bytes=loaded_bytes * (1 + c["half_line"] * t.half_lines) + written_bytes,
         dram_bytes=read_bytes + written_bytes,
         dram_us=costed_bytes / (c["dram_efficiency"] * gpu.dram_gbps * 1e3),
     )
@@ -305,7 +347,8 @@ def estimate(p: Product, r: Routing, t: Tiles, gpu: Machine, c: Constants) -> Wa
     # Waves blur as blocks drift apart, and as the number of tiles changes from batch to batch.
     blur = (c["drift"] * full_waves) ** 2 + (r.tiles_spread * tiles_n / slots) ** 2
     sharp = c["whole_waves"] / (1 + 20 * blur)
-    fixed_us = c["launch_us"] + c["empty_us"] * (_empty_blocks(p, r, t) / slots)
+    launch_us = c["launch_us"] * np.where(p.in_program, c["program_launch"], 1)
+    fixed_us = launch_us + c["empty_us"] * (_empty_blocks(p, r, t) / slots)
     time_us = fixed_us + sharp * stepped_us + (1 - sharp) * flowing_us
 
     sm_us, l2_us, dram_us = _competing_us(blocks, b, gpu, c)
@@ -324,6 +367,8 @@ def estimate(p: Product, r: Routing, t: Tiles, gpu: Machine, c: Constants) -> Wa
         "wgmma": t.wgmma - 0.5,
         "swapped": t.swapped,
         "scaled": t.scaled,
+        "scale_misses": 2 * _scale_misses(p, t),
+        "in_program": p.in_program,
         "blocks_per_sm": _log2(slots / gpu.sm_count / 3),
         "waves": _bounded_log(blocks / slots),
         "steps": _bounded_log(np.ceil(p.k / t.k) / 12),

@@ -1,29 +1,22 @@
-"""Triton's grouped kernel for a model with no rows of it, from the constants that ship."""
-
-import math
+"""The frameworks' kernel for experts, as a part. It stands in for ours where that has no rows."""
 
 from perfmodel import backends
 from perfmodel.backends.triton import is_fused
 from perfmodel.core.context import BURST
 from perfmodel.core.operation import Operation
-from perfmodel.physics.families import runtime_equations
+from perfmodel.physics.families import framework_equations
 from perfmodel.physics.fused import shipped
 from perfmodel.predictor.coverage import PLAIN, Coverage, Errors, Range
 from perfmodel.predictor.estimates import Spread
 from perfmodel.predictor.fitted import Fitted
-from perfmodel.predictor.part import UNMEASURED, UNTRIED_FACTOR, Interval, Part, Physics
+from perfmodel.predictor.part import UNMEASURED, Interval, Part, Physics
 
 # Larger groups are such near twins of these that they would only fill a ranking.
 _OFFERED_GROUPS = (1, 16)
 
 
 def spread_of(operation: Operation) -> Spread:
-    spread = Spread(**shipped().spreads[operation.precision])
-    if operation.dtype != "fp8_block":
-        return spread
-    # In fp8 only tuned and default settings have timings, whose errors do not speak for the rest.
-    reach = math.log(UNTRIED_FACTOR)
-    return Spread(low=-reach, high=reach, median=spread.median, mean=spread.mean)
+    return Spread(**shipped().spreads[operation.precision])
 
 
 def grouped_parts(fitted: Fitted, operation: Operation) -> list[Part]:
@@ -32,10 +25,10 @@ def grouped_parts(fitted: Fitted, operation: Operation) -> list[Part]:
     kernels = triton.legal_kernels(operation, fitted.gpu) if is_fused(operation) else []
     if not kernels or fitted.gpu.name not in shipped().gpus:
         return []
-    spread, equations = spread_of(operation), runtime_equations("fused")
+    spread, equations = spread_of(operation), framework_equations()
     coverage = Coverage(
         operation,
-        BURST,  # Every timing behind the constants is of launches back to back.
+        BURST,  # The frameworks' kernel was timed only so.
         kernels,
         Range.of_anything(),
         rare=[i for i, kernel in enumerate(kernels) if kernel.group_m not in _OFFERED_GROUPS],

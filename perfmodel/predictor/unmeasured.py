@@ -51,7 +51,7 @@ def unmeasured_dtypes(gpu: Gpu) -> dict[str, list[str]]:
 def unmeasured_notes(gpu: Gpu) -> list[str]:
     ranked = [f"{name} in {', '.join(dtypes)}" for name, dtypes in unmeasured_dtypes(gpu).items()]
     if gpu.name in shipped().gpus:
-        ranked.append("triton in grouped bf16, fp16, fp8_block")
+        ranked.append("triton in grouped bf16, fp16, fp8_block where those have no rows")
     return [f"Tiles are ranked without measurements for {'; '.join(ranked)}."] if ranked else []
 
 
