@@ -5,7 +5,7 @@ python -m benchmarks.moe FOLDER
 FOLDER holds `h100_moe.csv` and `h200_moe.csv`. A case is a layer and a count of tokens. A setting's
 score is the best time measured for the case over its own, for both products together.
 
-That release does not swap short fp8 tiles, as later ones do. `moe` counts on the swap, so the scores
+Later releases swap short fp8 tiles, and that one does not. `moe` counts on the swap, so the scores
 are given both with it and without.
 """
 

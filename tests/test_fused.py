@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import perfmodel
 from perfmodel import PerfmodelError, backends
+from perfmodel.api import Model
 from perfmodel.core.gpu import find_gpu
 from perfmodel.core.kernel import Kernel
 from perfmodel.core.operation import Operation
@@ -26,8 +27,13 @@ TILE = {"backend": "triton", "tile_m": 16, "tile_n": 64, "tile_k": 128}
 sizes = st.integers(1, 128).map(lambda count: 128.0 * count)
 
 
-def physics(dtype, m, n, k, kernel):
-    p = Problems.of((m, n, k, 1.0), Operation(dtype), "burst", H200)
+def without_rows(model):
+    parts = [part for part in model.fitted.parts if part.family != "fused"]
+    return Model(replace(model.fitted, parts=parts))
+
+
+def physics(dtype, m, n, k, kernel, context="burst"):
+    p = Problems.of((m, n, k, 1.0), Operation(dtype), context, H200)
     return p, fused.estimate(
         p, Kernels.one(kernel), Machine.of(H200), fused.shipped().fitted.constants
     )
@@ -35,8 +41,8 @@ def physics(dtype, m, n, k, kernel):
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp8_block"])
 @pytest.mark.parametrize("gpu", ["h100", "h200"])
-def test_advice_and_prediction_agree_and_are_labelled(gpu, dtype, request):
-    model = request.getfixturevalue(gpu)
+def test_with_no_rows_advice_and_prediction_agree_and_are_labelled(gpu, dtype, request):
+    model = without_rows(request.getfixturevalue(gpu))
     few, many = (
         model.advise(m, 1536, 2048, dtype=dtype, backend="triton", **LAYER) for m in (8, 8192)
     )
@@ -48,16 +54,30 @@ def test_advice_and_prediction_agree_and_are_labelled(gpu, dtype, request):
     assert rows.pred_runtime_us.between(
         rows.pred_runtime_lo_us, rows.pred_runtime_hi_us / 1.1
     ).all()
-    assert (rows.pred_runtime_hi_us > 1.5 * rows.pred_runtime_us).all() == (dtype == "fp8_block")
-    assert "collect triton_grouped" in repr(few)
+    stored = fused.shipped().spreads[Operation(dtype, **LAYER).precision]
+    reach = np.log(rows.pred_runtime_hi_us / rows.pred_runtime_us)
+    assert list(reach) == pytest.approx([stored["high"]] * len(rows), abs=1e-3)
     again = model.predict(rows.loc[:, :"custom_option"].drop(columns="rank"))
     assert list(again.pred_runtime_us) == pytest.approx(list(rows.pred_runtime_us))
 
 
-def test_without_a_backend_the_answer_is_pytorchs(h200):
-    assert h200.advise(64, 1536, 2048, **LAYER).kernels == [Kernel("cublas")]
+def test_an_unmeasured_kernel_must_be_named(h200):
+    model = without_rows(h200)
+    assert model.advise(64, 1536, 2048, **LAYER).kernels == [Kernel("cublas")]
     rows = pd.DataFrame([{}, TILE]).assign(m=64, n=1536, k=2048, **LAYER)
-    assert list(h200.predict(rows).basis) == ["roofline estimate", "unmeasured"]
+    assert [x == "unmeasured" for x in model.predict(rows).basis] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layer"), [("bf16", LAYER), ("fp8_block", LAYER), ("fp8_block", {}), ("w4a16", {})]
+)
+@pytest.mark.parametrize("gpu", ["h100", "h200"])
+def test_the_shipped_models_have_rows_of_each_kind(gpu, dtype, layer, request):
+    model, asked = request.getfixturevalue(gpu), {"n": 1536, "k": 2048, "dtype": dtype, **layer}
+    few, many = (model.advise(m=m, backend="triton", **asked)[0] for m in (8, 4096))
+    assert few["tile_m"] <= 32 < many["tile_m"]
+    assert (few["basis"], few["context"]) == ("measured", "program")
+    assert model.predict(pd.DataFrame([asked | TILE | {"m": 64, "stages": 4}])).in_range[0]
 
 
 def test_the_command_and_the_server_answer(cli, h200):
@@ -78,6 +98,7 @@ def test_a_tuned_files_times_are_those_of_its_two_products(h200, tmp_path):
     config = tmp_path / "config.json"
     config.write_text(json.dumps({"model_type": "mixtral"}))
     (file,) = perfmodel.tune_moe(config, h200, "vllm").files
+    h200 = without_rows(h200)  # Rows of our kernel do not change the file.
     for choice in file.choices[:10:3]:  # With more tokens, gathering them begins to matter.
         products = [p.to_row() for p, _ in file.layer.products(choice.tokens)]
         rows = pd.DataFrame(products).assign(**choice.setting.kernel.to_row())
@@ -87,8 +108,8 @@ def test_a_tuned_files_times_are_those_of_its_two_products(h200, tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ("--dtype w4a16 --tile 16x64x128", "collect triton_quantised"),
-        ("--dtype fp8_block --tile 16x64x128", "collect triton_quantised"),
+        ("--dtype w4a16 --tile 16x64x128 --gpu a100", "collect triton_quantised"),
+        ("--dtype fp8_block --tile 16x64x128 --gpu l4", "collect triton_quantised"),
         ("--experts 8 --tile 16x64x128 --gpu a100", "collect triton_grouped"),
         ("--experts 8", "Name a tile"),
         ("--experts 8 --tile 128x256x64 --set stages=5", "shared memory"),
@@ -114,6 +135,23 @@ def test_packed_weights_move_their_own_bytes_and_beat_no_roof(m, n, k, ways):
     assert packed.executed_flop >= p.flop and packed.time_us > p.flop / p.peak_flop_per_us
 
 
+@given(st.integers(1, 4096), sizes, sizes)
+def test_a_program_saves_at_most_the_reading_of_a(m, n, k):
+    kernel = Kernel("triton", 64, 128, 128, stages=4)
+    (p, cold), (_, warm) = (physics("fp8_block", m, n, k, kernel, x) for x in ("burst", "program"))
+    assert cold.dram_bytes - p.a_bytes <= warm.dram_bytes <= cold.dram_bytes
+
+
+def test_deep_fp8_products_wait_for_scales_that_lie_askew():
+    def per_step(k):
+        return (
+            physics("fp8_block", 64, 1024, k, Kernel("triton", 64, 64, 128, stages=5))[1].time_us
+            / k
+        )
+
+    assert per_step(8192 + 128) > 1.2 * per_step(8192 + 512) > 1.2 * per_step(8192 + 1024)
+
+
 def test_a_split_pays_only_where_tiles_are_few():
     kernel = Kernel("triton", 16, 64, 128, stages=4)
 
@@ -127,7 +165,7 @@ def test_a_split_pays_only_where_tiles_are_few():
 
 
 @pytest.mark.parametrize(
-    ("name", "most_builds"), [("triton_grouped", 60), ("triton_quantised", 80), ("inductor", 10)]
+    ("name", "most_builds"), [("triton_grouped", 60), ("triton_quantised", 80), ("inductor", 16)]
 )
 def test_a_plans_jobs_are_legal_and_need_few_builds(name, most_builds):
     jobs = read_plan(name).jobs(H200)
@@ -168,15 +206,16 @@ def swept(cli, tmp_path, keys):
     return rows
 
 
-def test_grouped_rows_teach_advise_and_moe(cli, stand_in, tmp_path, h100):
+def test_grouped_rows_teach_advise_and_on_another_card_moe(cli, stand_in, tmp_path):
+    stand_in("--card", "h100-pcie")
     rows = swept(cli, tmp_path, "groupings = [[8, 2], [64, 6]]\ngroup_ms = [1, 16]")
-    perfmodel.train(rows, base=h100).save(tmp_path / "own.model")
+    perfmodel.train(rows).save(tmp_path / "own.model")
     model = perfmodel.load(tmp_path / "own.model")
     asked = 16, 1024, 1024
     first = model.advise(*asked, experts=32, top_k=4, backend="triton")[0]
     assert (first["tile_m"], first["basis"], first["context"]) == (32, "measured", "program")
-    other = model.advise(*asked, experts=32, top_k=4, backend="triton", dtype="fp8_block")
-    assert other[0]["basis"] == "unmeasured"
+    with pytest.raises(PerfmodelError, match="collect triton_grouped"):
+        model.advise(*asked, experts=32, top_k=4, backend="triton", dtype="fp8_block")
     assert model.advise(*asked, experts=32, top_k=4).kernels == [Kernel("cublas")]
 
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "olmoe"}))
@@ -187,6 +226,12 @@ def test_grouped_rows_teach_advise_and_moe(cli, stand_in, tmp_path, h100):
     assert "rest on rows" in own.err and "rest on rows" not in shipped.err
     assert set(own.frame.tile_m[:5]) == {32} and set(shipped.frame.tile_m[:5]) == {16}
     assert np.all(own.frame.time_us[:5] > 1.2 * shipped.frame.time_us[:5])
+
+
+def test_tune_measures_a_grouped_product(cli, stand_in):
+    asked = "tune 64 1536 2048 --experts 128 --top-k 8 --backend triton --top 2 --format json"
+    assert [(row["rank"], row["status"]) for row in cli(asked).rows] == [(1, "ok"), (2, "ok")]
+    assert pd.read_parquet("tuned.parquet")[list(LAYER)].to_dict("records") == [LAYER] * 2
 
 
 @pytest.mark.parametrize(

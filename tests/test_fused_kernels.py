@@ -25,6 +25,7 @@ pytest.importorskip("triton")
 from collectors import fused_operands, nvidia, operands, timing  # noqa: E402
 from collectors.grouped import sort_pairs  # noqa: E402
 from collectors.protocol import Failed  # noqa: E402
+from collectors.triton_builds import stand_in  # noqa: E402
 
 H100 = find_gpu("h100")
 interpreted = pytest.mark.skipif(
@@ -118,6 +119,27 @@ def test_sets_have_their_own_operands_and_routing():
     assert len({tuple(x.order(16).pairs.tolist()) for x in sets}) == 4
 
 
+def built_for_hopper(rows):
+    """For each job: its shared memory, whether it has wgmma, and the builds so far."""
+    done = subprocess.run(
+        [sys.executable, TESTS / "stand_ins" / "hopper_builds.py", json.dumps(rows)],
+        env=os.environ
+        | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join([str(TESTS.parent), *sys.path])},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return np.loadtxt(done.stdout.splitlines()).T
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp8_block"])
+def test_the_build_that_is_made_ahead_serves_a_whole_layer(dtype):
+    asked = job((1, 384, 256), dtype, (4, 2), (16, 64, 128), group_m=16)
+    layers = [{"gathers": gathers, "shared_experts": n} for gathers in (0, 1) for n in (0, 1)]
+    rows = [asked.to_row() | {"m": m, "layer": layer} for m in (1, 16, 24) for layer in layers]
+    assert set(built_for_hopper([stand_in(asked).to_row(), *rows])[2]) == {1}
+
+
 def test_each_builds_once_for_hopper_as_the_backend_expects():
     firsts = [
         job((5, 256, 256), "bf16", (4, 2), (16, 64, 128), stages=4),
@@ -132,16 +154,7 @@ def test_each_builds_once_for_hopper_as_the_backend_expects():
         job((1, 128, 128), "w4a16", (1, 1), (16, 128, 128), stages=4, group_m=1),
     ]
     jobs = [*firsts, *others, job((5, 256, 256), "w4a16", (1, 1), (64, 64, 128), split_k=2)]
-    script, rows = TESTS / "stand_ins" / "hopper_builds.py", [each.to_row() for each in jobs]
-    paths = os.pathsep.join([str(TESTS.parent), *sys.path])
-    done = subprocess.run(
-        [sys.executable, script, json.dumps(rows)],
-        env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    allotted, wgmma, builds = np.loadtxt(done.stdout.splitlines()).T
+    allotted, wgmma, builds = built_for_hopper([each.to_row() for each in jobs])
     assert list(builds) == [1, 2, 3, 4, 5, 5, 5, 5, 7]
     for each, own_bytes, own_wgmma in zip(jobs, allotted, wgmma, strict=True):
         counted = backends.get("triton").shared_memory_bytes(

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from conftest import TESTS
 from hypothesis import given
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 import perfmodel
+from benchmarks import moe_measure
 from benchmarks.moe_rows import Case, routed_evenly, stacked, tiles_of
 from perfmodel import backends
 from perfmodel.core.gpu import find_gpu
@@ -92,7 +94,7 @@ def up_product(layer, tokens):
 @given(layers(), st.integers(1, 8192))
 def test_no_time_beats_the_roofline(layer, tokens):
     p, c = up_product(layer, tokens), fused.shipped().fitted.constants
-    times = fused.estimate(p, KERNELS[layer.dtype], Machine.of(H200), c).time_us
+    times = fused.with_network(p, KERNELS[layer.dtype], Machine.of(H200), c).time_us
     assert np.isfinite(times).all()
     assert (times >= max(p.b_bytes / (H200.dram_gbps * 1e3), p.flop / p.peak_flop_per_us)).all()
 
@@ -220,14 +222,38 @@ def test_refusals_name_their_cause(cli, config, family, keys, options, words):
     assert not Path("out").exists()
 
 
-def test_measuring_keeps_the_fastest_that_works(cli, config, monkeypatch):
+@pytest.fixture
+def compiled(monkeypatch):
+    """Measuring goes to the stand-in. These are the kernels that were to be compiled ahead."""
+    kernels = []
     monkeypatch.setattr("perfmodel.sweep.worker.COMMAND", STAND_IN)
+    monkeypatch.setattr(
+        "perfmodel.moe.measuring.compile_ahead",
+        lambda jobs, *_: kernels.extend(job.kernel for job in jobs),
+    )
+    return kernels
+
+
+def test_the_benchmark_of_measuring_stores_what_it_scores(compiled, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TRITON_CACHE_DIR", "")  # It sets this.
+    monkeypatch.setattr(moe_measure, "TOKENS", (16, 512))
+    moe_measure.main(tmp_path / "new", "h200")
+    (path,) = (tmp_path / "new").iterdir()
+    times = pd.read_csv(path).pivot_table("runtime_us", "tokens", "chosen_by")
+    assert times.shape == (2, 4) and (times["search"] == 2 * 94).all()
+    assert (times["measured pick"] < times["default"]).all()
+    assert "geometric mean" in capsys.readouterr().out
+
+
+def test_measuring_keeps_the_fastest_that_works(cli, config, monkeypatch, compiled):
     asked = "moe", config("olmoe"), "--for vllm --measure --format csv"
     table = cli(*asked, "--gpu h200 -o out").frame.set_index("tokens")
     assert set(table.basis) == {"measured"} and table.is_default[1] and table.gain[1] == 1
     others = table.drop(1)
     assert set(others.group_m) == {64} and 5 not in set(others.stages)
     assert (others.time_us == 2 * (90 + others.warps)).all()
+    builds = {Setting.of(kernel)._replace(group_m=64) for kernel in compiled}
+    assert set(others[list(Setting._fields)].itertuples(index=False)) <= builds
     (path,) = Path("out").iterdir()
     assert json.loads(path.read_text())["64"]["GROUP_SIZE_M"] == 64
 

@@ -1,0 +1,46 @@
+"""How well the grouped and quantised Triton kernels are judged in builds that gave no rows.
+
+python -m benchmarks.unseen_builds
+
+A build is a tile with its warps and stages. A third of them is held out in turn. The trees correct
+only kernels that they know, so the physics answers alone.
+"""
+
+import numpy as np
+import pandas as pd
+
+from perfmodel import resources
+from perfmodel.physics.common import roofline_us
+from perfmodel.physics.quantities import Machine
+from perfmodel.training import fitting, metrics
+from perfmodel.training.dataset import read_data
+from perfmodel.training.learners import boosted
+from perfmodel.training.samples import Samples
+
+FOLDS = 3
+
+
+def scores(samples: Samples) -> dict[str, float]:
+    k, predicted = samples.k, np.empty(len(samples))
+    settings = np.stack([k.tile_m, k.tile_n, k.tile_k, k.warps, k.stages], axis=1)
+    builds, index = np.unique(settings, axis=0, return_inverse=True)
+    folds = np.random.default_rng(0).permutation(len(builds))[index.ravel()] % FOLDS
+    for fold in range(FOLDS):
+        part = fitting.fit_runtime(samples[folds != fold], boosted, None, False)
+        predicted[folds == fold] = fitting.features_of(part, samples[folds == fold])["time_us"]
+    measured, roofline = samples.runtime_us, roofline_us(samples.p, Machine.of(samples.gpu))
+    shares = metrics.pick_shares(samples.problem_ids, measured, predicted, picks=1)
+    return {
+        "builds": len(builds),
+        "mean error": metrics.relative_error(predicted, measured).mean(),
+        "first pick": metrics.geometric_mean(shares),
+        "roofline's error": metrics.relative_error(roofline, measured).mean(),
+    }
+
+
+if __name__ == "__main__":
+    found = {}
+    for gpu in "h100", "h200":
+        files = [resources.DATASETS / gpu / f"triton_{x}.parquet" for x in ("grouped", "quantised")]
+        found |= {(gpu, samples.key[2]): scores(samples) for samples in read_data(files, gpu).parts}
+    print(pd.DataFrame(found).T.round(3).to_string())
