@@ -52,6 +52,7 @@ def score_case(
         "promised gain": predicted[default[0]] / predicted[written],
         "gain": shares[written] / shares[default[0]],
         "error": errors.mean(),
+        "error near the best": errors[shares > 0.8].mean(),
         "error as written": errors[written],
         "errors in the interval": np.mean((spread.low <= misses) & (misses <= spread.high)),
     }

@@ -69,7 +69,8 @@ def run(gpu: Gpu, scratch: Path, output: Path) -> None:
     layer, rows = predicted.files[0].layer, []
     first, picks = ({c.tokens: c for c in each.files[0].choices} for each in (predicted, measured))
     with ThreadPoolExecutor() as pool:  # The worker starts while the search is compiled.
-        built = pool.submit(measuring.build, layer, map(first.get, TOKENS), SEARCHED, gpu, silent)
+        searched = [first[tokens] for tokens in TOKENS]
+        built = pool.submit(measuring.build, layer, searched, SEARCHED, gpu, silent)
         with measuring.open_worker(gpu) as worker:
             built.result()
             for tokens in TOKENS:

@@ -39,7 +39,7 @@ def scores(samples: Samples) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    found = {}
+    found: dict[tuple[str, str], dict[str, float]] = {}
     for gpu in "h100", "h200":
         files = [resources.DATASETS / gpu / f"triton_{x}.parquet" for x in ("grouped", "quantised")]
         found |= {(gpu, samples.key[2]): scores(samples) for samples in read_data(files, gpu).parts}

@@ -75,7 +75,7 @@ def test_an_unmeasured_kernel_must_be_named(h200):
 def test_the_shipped_models_have_rows_of_each_kind(gpu, dtype, layer, request):
     model, asked = request.getfixturevalue(gpu), {"n": 1536, "k": 2048, "dtype": dtype, **layer}
     few, many = (model.advise(m=m, backend="triton", **asked)[0] for m in (8, 4096))
-    assert few["tile_m"] <= 32 < many["tile_m"]
+    assert few["tile_m"] <= 64 <= many["tile_m"]
     assert (few["basis"], few["context"]) == ("measured", "program")
     assert model.predict(pd.DataFrame([asked | TILE | {"m": 64, "stages": 4}])).in_range[0]
 

@@ -73,7 +73,7 @@ CONSTANTS = {
     "spill": Constant(2, 0.1, 30),
     **{name: common.CONSTANTS[name] for name in ("program_launch", "warm_share", "warm_capacity")},
     # The guesses of these four are what our rows of 4-bit weights gave.
-    "unpack_clocks": Constant(0.047, 0.005, 0.5),  # For each weight: 6 instructions, on 128 lanes.
+    "unpack_clocks": Constant(0.047, 0.005, 0.5),  # For each weight.
     "unpack_wait_us": Constant(0.23, 0.001, 1),
     "sum_us": Constant(2.4, 0.3, 6),  # The kernel that adds the parts of a split k.
     "sum_bytes_per_clock": Constant(27, 2, 128),  # For each SM.
@@ -196,20 +196,17 @@ def _scale_misses(p: Product, t: Tiles) -> Array:
     Where k is a multiple of 1,024, all rows do so together, at every eighth step. Short rows lie so
     close that each has fetched its neighbour's.
     """
-    together = sum(
-        (np.floor(p.k / (SCALE_BLOCK * x)) * SCALE_BLOCK * x >= p.k) / x for x in (2, 4, 8)
-    )
-    return t.scaled * (1 - together) * p.k / (p.k + 32 * SCALE_BLOCK)
+    scales = p.k / SCALE_BLOCK  # In a row.
+    together = sum((np.floor(scales / x) * x >= scales) / x for x in (2, 4, 8))
+    return t.scaled * (1 - together) * scales / (scales + 32)
 
 
 def _issue_us(p: Product, t: Tiles, gpu: Machine, c: Constants) -> Array:
     loading = c["warp_clocks"] * t.warps + c["vector_clocks"] * (t.stage_bytes / 16)
     scaling = c["scaling_clocks"] * (t.m * t.n) * (1 + c["wide_scaling"] * (t.n > SCALE_BLOCK))
-    scaling = (
-        scaling + (c["scale_load_clocks"] + c["scale_miss_clocks"] * _scale_misses(p, t)) * t.m
-    )
+    scales = (c["scale_load_clocks"] + c["scale_miss_clocks"] * _scale_misses(p, t)) * t.m
     unpacking = c["unpack_clocks"] * (np.maximum(t.n, 16 * t.warps) * t.k)
-    return (loading + t.scaled * scaling + t.packed * unpacking) / gpu.clock_mhz
+    return (loading + t.scaled * (scaling + scales) + t.packed * unpacking) / gpu.clock_mhz
 
 
 def _step_work_us(p: Product, t: Tiles, gpu: Machine, c: Constants) -> Array:
@@ -236,7 +233,7 @@ def _step_alone_us(
     waiting_us = (latency_us + c["exposed"] * own_us) / np.maximum(t.stages - 1, 1)
     waiting_us = waiting_us * np.where((t.stages <= 2) * t.wgmma, c["two_stages"], 1)
     # Loads return in order, so no count of stages hides a scale that comes late.
-    late_us = c["scale_miss_us"] * misses + 1e-3
+    late_us = c["scale_miss_us"] * misses + 1e-3  # A power of 0 has no gradient.
     return soft_max(c["pipeline_overlap"], own_us, waiting_us, late_us)
 
 
@@ -283,7 +280,7 @@ def _block(p: Product, r: Routing, t: Tiles, slots: Array, gpu: Machine, c: Cons
     costed_bytes = read_bytes * read_cost + written_bytes * c["write_cost"]
 
     work_us, ends_us = _step_work_us(p, t, gpu, c), _ends_us(p, t, real_rows, gpu, c)
-    misses = _scale_misses(p, t) * (1 - 1 / (1 + real_rows / 2))
+    misses = _scale_misses(p, t) * real_rows / (real_rows + 2)  # Few rows miss seldom.
     step_us = _step_alone_us(t, work_us, read_bytes / loaded_bytes, misses, gpu, c)
     return Block(
         chain_us=c["tile_us"] + c["gather_us"] * (r.experts > 1) + steps * step_us + ends_us,
