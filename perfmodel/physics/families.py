@@ -59,8 +59,6 @@ def _inputs(constants: Mapping[str, Constant]) -> tuple[Problems, Kernels, Machi
 @cache
 def runtime_equations(family: str) -> Equations:
     estimate, constants = FAMILIES[family]
-    if family == "fused":
-        constants = fused.with_fitted_guesses(constants)
     return Equations.of(flattened(estimate(*_inputs(constants))), constants)
 
 

@@ -1,7 +1,7 @@
 """The family of Triton's grouped and quantised kernels, and the model of the frameworks' kernel.
 
 That model is `fused_moe` with a network on top, and `benchmarks/fit_moe.py` fits both. A part that
-is fitted on a card's own rows starts from its constants, and has trees in place of the network.
+is fitted on a card's own rows has its own constants, and trees in place of the network.
 """
 
 from collections.abc import Callable, Mapping
