@@ -65,9 +65,14 @@ def _inputs(constants: Mapping[str, Constant]) -> tuple[Problems, Kernels, Machi
 @cache
 def runtime_equations(family: str) -> Equations:
     estimate, constants = FAMILIES[family]
-    if family == "fused":
-        constants = fused.with_fitted_guesses(constants)
     return Equations.of(flattened(estimate(*_inputs(constants))), constants)
+
+
+@cache
+def framework_equations() -> Equations:
+    """Of the kernel for experts that vLLM and SGLang run. Their guesses are the fitted values."""
+    constants = fused.with_fitted_guesses(fused_moe.CONSTANTS)
+    return Equations.of(flattened(fused.with_network(*_inputs(constants))), constants)
 
 
 @cache
