@@ -12,6 +12,8 @@ import pandas as pd
 import perfmodel
 from perfmodel import resources
 from perfmodel.backends.frameworks import FRAMEWORKS
+from perfmodel.core.operation import SPARSE
+from perfmodel.training.carrying import with_base
 
 OURS = {"h100": "h200", "h200": "h100"}  # Each with its sibling.
 PUBLIC = {
@@ -72,6 +74,15 @@ def public_rows(gpu: str, folder: Path) -> list[pd.DataFrame]:
     return [library_rows(gpu, folder, PUBLIC[gpu]), *quantised]
 
 
+def with_sparse_products(model: perfmodel.Model) -> perfmodel.Model:
+    """Only the H200 has rows of them. The H100 gets their model as a transferred one."""
+    if model.gpu.name == "h200":
+        return model
+    rows = perfmodel.read_table(resources.DATASETS / "h200" / "kinds.parquet")
+    sparse = perfmodel.train(rows[rows["sparsity"] == SPARSE])
+    return perfmodel.Model(with_base(model.fitted, sparse.fitted))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gpus", nargs="*", help="default: all that there is data for")
@@ -79,9 +90,8 @@ def main() -> None:
     arguments = parser.parse_args()
     for gpu in arguments.gpus or [*OURS, *([*PUBLIC, *CHIPS] if arguments.public else ())]:
         if gpu in OURS:
-            model = perfmodel.train(
-                resources.DATASETS / gpu, sibling=resources.DATASETS / OURS[gpu]
-            )
+            own, sibling = resources.DATASETS / gpu, resources.DATASETS / OURS[gpu]
+            model = with_sparse_products(perfmodel.train(own, sibling=sibling))
         else:
             model = perfmodel.train(public_rows(gpu, arguments.public))
         model.save(resources.MODELS / f"{gpu}.model")

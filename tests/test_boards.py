@@ -44,7 +44,7 @@ def part(samples):
 @pytest.fixture(scope="module")
 def with_experts():
     """CUTLASS in bf16, cuBLAS in both 16-bit dtypes, and 17 energy rows of grouped products."""
-    more = real_rows("h100", "energy_more", "dtype in ('bf16', 'fp16') and sparsity != '2:4'")
+    more = real_rows("h100", "energy_more", "dtype in ('bf16', 'fp16')")
     return perfmodel.train([real_rows("h100", "energy", "backend == 'cutlass'")[:80], more])
 
 

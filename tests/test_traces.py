@@ -163,7 +163,7 @@ def test_a_sparse_product_is_read_from_its_transpose(read, weights, flag):
     event = operator("_cslt_sparse_mm", [weights, [128, 64], [256]], Concrete_Inputs=values)
     (row,) = read(event).gemms.to_dict("records")
     assert [row[x] for x in ("m", "n", "k", "bias", "sparsity")] == [64, 256, 128, 1, "2:4"]
-    assert bool(row.get("stands_for")) == (flag == "False")
+    assert bool(row.get("stands_for")) == (flag == "True")
 
 
 def test_a_grouped_product_has_the_time_of_both_its_kernels(read):

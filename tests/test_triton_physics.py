@@ -114,7 +114,7 @@ def test_a_template_wins_only_by_a_margin_and_a_free_epilogue_only_helps(h200, m
     problem = Problem(m, n, k)
     bare, fused = (judge(h200.fitted, problem, x) for x in (None, Epilogue(0, True)))
     assert set(bare.kernels) <= set(fused.kernels) and fused.default_us > bare.default_us
-    assert not bare.kernels or 1.02 * bare.template_us < bare.default_us
+    assert not bare.kernels or 1.03 * bare.template_us < bare.default_us
 
 
 def test_templates_are_judged_by_their_own_rows_and_never_advised(h200):

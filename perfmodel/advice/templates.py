@@ -25,7 +25,7 @@ _LAUNCH_US = 1.1  # What a further kernel adds to a graph.
 _L2_BYTES_PER_CLOCK = 32  # For each SM, reads and writes together.
 _LANES = 64  # Counted instructions that an SM's threads retire in a clock.
 _LEAST_FUSED_US = 0.2  # Nothing hides an epilogue's first instructions and loads.
-_OTHER_KERNEL = 0.03  # The further doubt if the rows are of our kernel alone.
+_FURTHER_DOUBT = 0.03  # No row has an epilogue, and the narrowest predicted wins were losses.
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,7 @@ def judge(fitted: Fitted, problem: Problem, epilogue: Epilogue | None) -> Verdic
         default_us += _separate_us(problem, epilogue, fitted.gpu)
     order = np.argsort(times_us, kind="stable")
     unsure = doubt_of(fitted, problem, Route.of(kernels[order[0]], triton), False)
-    doubt = math.hypot(unsure, doubt_of(fitted, problem, default, True))
-    doubt += 0 if templates else _OTHER_KERNEL
+    doubt = math.hypot(unsure, doubt_of(fitted, problem, default, True)) + _FURTHER_DOUBT
     winners = [kernels[i] for i in order if math.log(default_us) - math.log(times_us[i]) > doubt]
     return Verdict(winners, float(times_us[order[0]]), default_us, context)
 

@@ -29,13 +29,10 @@ RANKED_BY_TIME = (
     "Ranked by time, as the power of a kernel among the fastest is not measured. "
     "The fastest nearly always uses the least energy too."
 )
-SPARSE_FORM = (
-    "Sparse products were timed with transpose_result=True and the first algorithm. "
-    "PyTorch's sparse tensors leave that flag off, and may be much faster."
-)
+SPARSE_FORM = "A sparse product's time is of cuSPARSELt's first algorithm, with D left transposed."
 _UNMEASURED_GROUPED = (
-    "* Unmeasured: fitted on our dense Triton rows, and on public timings and tunings of vLLM's "
-    "and SGLang's kernel for experts. `perfmodel collect triton_grouped` times our kernel."
+    "* Unmeasured: from a fit on our kernel's other rows, and on public timings and tunings of "
+    "vLLM's and SGLang's kernel for experts."
 )
 _BASES = {
     MEASURED: "* Outside the training range: it leans on the physics, and is less certain.",

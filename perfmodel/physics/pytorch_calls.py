@@ -72,7 +72,7 @@ def grouped(p: Problems, k: Kernels, gpu: Machine, c: Constants) -> Estimate:
 
 def sparse(p: Problems, k: Kernels, gpu: Machine, c: Constants) -> Estimate:
     """cuSPARSELt's first algorithm. On a long k, idle SMs take slices of the tiles."""
-    grid = Grid.of(p, 256, 64, 64)
+    grid = Grid.of(p, 256, 128, 64)
     tiles = grid.tiles(p)
     deep = p.k > 11_000
     split = np.where(deep, np.maximum(np.minimum(np.floor(gpu.sm_count / tiles), 16), 1), 1)

@@ -63,7 +63,7 @@ def _with_borrowed_power(model: Fitted, lender: Fitted) -> Fitted:
             origin = b.name if a.name != b.name else part.power.measured_on
             lent[part.key] = replace(part.power, measured_on=origin)
     parts = [replace(part, power=part.power or lent.get(part.key)) for part in model.parts]
-    borrowed = a.name != b.name and any(p.power and p.power.measured_on for p in parts)
+    borrowed = a.name != b.name and any(p.power and p.power.measured_on == b.name for p in parts)
     notes = [f"Power without an error above is transferred from {b.name}."] * borrowed
     return replace(model, parts=parts, notes=model.notes + notes)
 

@@ -116,8 +116,8 @@ def _sparse(name: str, inputs: Inputs, details: dict[str, Any]) -> Call:
     call = Call(m, n, k, 1, dtype, layout, name=name, bias=bias, sparsity=SPARSE)
     # A recording leaves out the result's type, which stands before this flag.
     if "True" in details.get("Concrete Inputs", [])[4:6]:
-        return call
-    return call._replace(stands_for="sparse products without transpose_result")
+        return call._replace(stands_for="sparse products with transpose_result")
+    return call
 
 
 def _packed(name: str, dims: list[Any]) -> Call:
