@@ -37,7 +37,7 @@ from perfmodel.source.tables import read_launches
 
 TABLES = Path(__file__).with_name("kernels")
 HEADER = "# Written by `python -m benchmarks.source_fit`.\n"
-OF_A_CARD = ("launch_us", "launch_l2_bytes", "growing_l2_bytes", "launch_missed_bytes")
+OF_A_CARD = ("launch_us", "launch_l2_bytes", "growing_l2_bytes", "launch_missed_bytes", "l2_store")
 ERROR_SCALE = 0.05  # Larger errors count linearly, so that outliers do not drag the fit.
 STIFFNESS = 0.3  # A constant that the rows leave open stays near its first guess.
 HIT_RATE_WEIGHT = 2
@@ -156,7 +156,9 @@ def held_out(rows: pd.DataFrame, with_trees: bool) -> dict[str, pd.DataFrame]:
 def spread(rows: pd.DataFrame, runtime_us: pd.Series) -> float:
     """A user's kernel is a kind of its own, so the hard kinds count, and not the average launch."""
     errors = np.log(rows["runtime_us"] / runtime_us[rows.index]).abs()
-    return round(math.exp(errors.groupby(rows["kind"]).quantile(HELD).quantile(HELD)), 2)
+    by_kind = errors.groupby(rows["kind"]).quantile(HELD)
+    # Of n kinds, a new one falls below the k-th with a chance of k / (n + 1).
+    return round(math.exp(np.quantile(by_kind, HELD, method="weibull")), 2)
 
 
 def with_intervals(rows: pd.DataFrame, found: pd.DataFrame) -> pd.DataFrame:

@@ -247,15 +247,36 @@ def test_physics_keeps_its_bounds(name, body, grid, block, n, stride):
     assert 0 < answer.occupancy.share <= 1
 
 
-def test_a_large_copy_runs_at_the_speed_of_dram():
-    assert ask(COPY, 2**19, 512).bottleneck == "latency"  # A word for each thread is too little.
+@pytest.mark.parametrize("name", ["h100", "h200"])
+def test_a_large_copy_runs_at_the_speed_of_dram(name):
+    model = Model(Fitted(find_gpu(name), []))
+    narrow = ask(COPY, 2**19, 512, model=model)
     wide = COPY.replace(", 4,", ", 16,").replace(".f32", ".v4.f32").replace("%f", "{%f,%f,%f,%f}")
-    answer = ask(wide, 2**17, 512)
+    answer = ask(wide, 2**17, 512, model=model)
     assert answer.bottleneck == "DRAM" and not answer.hints and not answer.assumptions
     assert answer.traffic.dram_bytes == pytest.approx(2**31, rel=0.01)
     row = answer.to_dict()
     assert row["basis"] == "fitted physics"
     assert row["pred_runtime_lo_us"] < answer.runtime_us < row["pred_runtime_hi_us"]
+    assert narrow.runtime_us > 1.1 * answer.runtime_us  # A word for each thread is too little.
+    assert 0.82 < row["pred_dram_gbps"] / answer.gpu.dram_gbps < 0.92  # As the measured streams.
+
+
+def test_dram_is_slower_for_halves_of_lines():
+    def gbps(stride):
+        answer = ask(load("%i").replace(", 4,", f", {stride},"), 2**15, 256)
+        return answer.traffic.dram_bytes / answer.timing.parts_us["DRAM"]
+
+    assert gbps(64) == pytest.approx(gbps(4), rel=0.01)
+    assert gbps(128) < 0.9 * gbps(64)
+
+
+def test_a_long_constant_of_a_double_takes_two_more_instructions():
+    def issue_us(body):
+        return ask(loop("%j", 0, "%n", 1, body), n=10_000).timing.parts_us["instruction issue"]
+
+    two, pi = (f"add.f64 %a, %a, 0d{bits};" for bits in ("4000000000000000", "400921FB54442D18"))
+    assert issue_us(pi) == pytest.approx(issue_us(3 * two))
 
 
 @pytest.mark.parametrize("block", [1, 4, 8])

@@ -34,6 +34,7 @@ class Bytes(NamedTuple):
     evicted: Array  # Of local memory, to L2 and back.
     filled: Array  # From DRAM, in pairs of sectors.
     awaited: Array  # Of these, the sectors that the first request asks for.
+    halved: Array  # Of those filled, the pairs whose request leaves the line's other half alone.
     copied: Array  # To the other half of L2, if each had a single reader.
     copied_more: Array  # For further readers.
     awaited_share: Array  # Of what is copied.
@@ -42,6 +43,8 @@ class Bytes(NamedTuple):
     output_lines: Array  # and in whole lines.
     written: Array  # With what L2 loses before it is written again.
     gapped_share: Array  # Of these, the sectors that are neither wholly written nor read.
+    halved_share: Array  # The halves of lines that are written without the other,
+    scattered_share: Array  # and what goes to addresses that come from data.
     only_read: Array
     code: Array
     sms: Array  # That run it.
@@ -188,12 +191,13 @@ class _L2:
 
 def _fills(buffers: _Buffers, l2: _L2, launch: Launch, again: float) -> dict[str, float]:
     """`again` are bytes that the same block has had before."""
-    total = defaultdict(float, filled=again, awaited=again, copied=far_share(1) * again)
+    total = defaultdict(float, filled=again, awaited=again, halved=0, copied=far_share(1) * again)
     awaited_copies = total["copied"]
     for buffer, usage in buffers.filled.items():
         filled, asked = l2.passing(usage, PAIR_BYTES), usage.asked_share(PAIR_BYTES)
         total["filled"] += filled
         total["awaited"] += filled * asked
+        total["halved"] += filled * usage.halved_share()
         if buffer in buffers.reads:
             far = far_share(readers(usage.growth(PAIR_BYTES), launch))
             total["copied"] += filled * far_share(1)
@@ -204,12 +208,14 @@ def _fills(buffers: _Buffers, l2: _L2, launch: Launch, again: float) -> dict[str
 
 
 def _writes(buffers: _Buffers, l2: _L2) -> dict[str, float]:
-    output = lines = written = gapped = again = 0.0
+    output = lines = written = gapped = halved = scattered = again = 0.0
     for buffer, usage in buffers.writes.items():
         whole, passing = usage.growth(SECTOR_BYTES).whole, l2.passing(usage, SECTOR_BYTES)
         output += whole
         lines += whole * usage.rounding(SECTOR_BYTES, LINE_BYTES)
         written += passing
+        halved += passing * usage.halved_share()
+        scattered += passing * usage.is_gathered
         if buffer not in buffers.filled:
             again += max(usage.requested - passing, 0)
             has_gaps = usage.is_gathered or usage.rounding(1, SECTOR_BYTES) > 4 / 3
@@ -220,6 +226,8 @@ def _writes(buffers: _Buffers, l2: _L2) -> dict[str, float]:
         "output_lines": lines,
         "written": written,
         "gapped_share": gapped / max(written, 1),
+        "halved_share": halved / max(written, 1),
+        "scattered_share": scattered / max(written, 1),
         "stored_again": again,
         "only_read": max(touched - output, 0),
     }

@@ -16,10 +16,10 @@ class Calibration(Checked):
     version: Literal[1]
     spread: Positive  # The factor that holds the runtimes of kernels of a new kind.
     constants: dict[str, Positive]
-    cards: dict[str, dict[str, Positive]]  # The measured ones, and what a launch costs on each.
+    cards: dict[str, dict[str, Positive]]  # The measured ones, with the constants of each alone.
 
     def constants_of(self, card: str) -> Constants:
-        """A card that was not measured is given the cheapest launch."""
+        """A card that was not measured is given those of the one with the cheapest launch."""
         cheapest = min(self.cards.values(), key=lambda own: own["launch_us"])
         return self.constants | self.cards.get(card, cheapest)
 

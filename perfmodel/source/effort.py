@@ -160,6 +160,7 @@ def effort(gpu: Gpu, launch: Launch, fit: Occupancy, program: Program, trace: Tr
     shuffles = sum(warps for i, warps in trace.warps.items() if i.op == "shfl")
     fetches = sum(warps for i, warps in trace.warps.items() if i.op in instructions.TEXTURES)
     operands = sum(warps * _operand_passes(i) for i, warps in trace.warps.items())
+    moves = sum(warps * instructions.constant_moves(i) for i, warps in trace.warps.items())
     loads = max(
         sum(chains.is_global_load(i, trace) for i in run.instructions) for run in trace.visits
     )
@@ -173,7 +174,7 @@ def effort(gpu: Gpu, launch: Launch, fit: Occupancy, program: Program, trace: Tr
         resident=fit.resident,
         waves=(waves + math.ceil(waves)) / 2,  # A last wave that is partly empty runs faster.
         busiest_share=_busiest_share(launch, fit, trace),
-        issue=done.issue / hardware.SCHEDULERS,
+        issue=(done.issue + moves) / hardware.SCHEDULERS,
         fp32=done.fp32 * WARP / arch.fp32_lanes,
         fp64=done.fp64 * WARP / arch.fp64_lanes,
         integer=done.integer * WARP / hardware.INTEGER_LANES,

@@ -188,6 +188,12 @@ def cost(instruction: Instruction) -> Cost:
     return Cost(integer=1)
 
 
+def constant_moves(instruction: Instruction) -> int:
+    """An instruction has room for a double's upper half. A longer constant takes two moves."""
+    doubles = (str(operand) for operand in instruction.operands if str(operand).startswith("0d"))
+    return 2 * sum(not double.endswith("00000000") for double in doubles)
+
+
 def _conversion_cost(types: list[str]) -> Cost:
     if not any(map(is_float, types)):
         return Cost(0)

@@ -87,6 +87,12 @@ class Usage:
         sectors = sum(tally.sectors for tally in self.tallies)
         return min(sectors * SECTOR_BYTES / max(units * unit_bytes, 1), 1)
 
+    def halved_share(self) -> float:
+        """The share of a request's lines in which it asks for only one of the two pairs."""
+        pairs = sum(tally.pairs for tally in self.tallies)
+        lines = sum(tally.lines for tally in self.tallies)
+        return 2 - pairs / lines if lines else 0
+
     def _swept(self, growth: Growth, unit_bytes: int) -> Growth:
         """In a grid that folds rows into one axis, blocks share bytes with others than the next."""
         used = [block for block, each in enumerate(self.footprints) if each.ranges.size]

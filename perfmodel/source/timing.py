@@ -13,14 +13,17 @@ from perfmodel.source.requests import LINE_BYTES
 from perfmodel.source.traffic import Traffic
 
 SM_PORT_BYTES = 64  # A cycle, between one SM and L2.
-L2_BYTES_PER_SM_CYCLE = 34  # What our GEMMs sustain.
 PIPELINED_POWER = 16  # With asynchronous copies, the parts hardly hold each other up.
 PIPES = ("instruction issue", "fp32", "fp64", "integer", "special functions", "tensor cores")
+DATA_PATHS = ("shared memory", "L1", "textures")
 
 CONSTANTS = {
     "launch_us": Constant(2, 0.5, 5),
-    "dram_efficiency": Constant(0.92, 0.7, 0.98),
-    # More DRAM time for a written byte.
+    "dram_efficiency": Constant(0.92, 0.7, 0.95),
+    "l2_bytes_per_sm_cycle": Constant(50, 34, 128),  # Our GEMMs sustain 34, with the look-ups.
+    # More DRAM time for a byte.
+    "half_line": Constant(0.3, 0.01, 1),
+    "scattered_write": Constant(1, 0.01, 8),
     "gapped_write": Constant(0.3, 0.001, 3),  # Times the bytes of line for each one written.
     "repeated_write": Constant(1, 0.01, 5),
     # Cycles.
@@ -30,14 +33,16 @@ CONSTANTS = {
     "warp_latency": Constant(10, 0.1, 100),  # and more for each of its warps.
     "block_start": Constant(1.2, 0.5, 3),  # Between two of them, anywhere on the GPU.
     "atomic_turn": Constant(3.5, 1, 10),
+    "code_byte": Constant(0.3, 0.01, 2),  # The instruction caches start empty too.
     "warp_issue": Constant(1.5, 0.1, 6),  # For a warp's parameters and indices.
     "l1_request": Constant(0.3, 0.01, 2),
     "l1_fill": Constant(0.5, 0.01, 4),  # For each line's worth of bytes from L2.
-    "l2_load": Constant(1.5, 0.2, 8),  # For a line, if L2 had as many slices as there are SMs.
+    "l2_load": Constant(1, 0.2, 8),  # For a line, if L2 had as many slices as there are SMs.
     "l2_store": Constant(2.5, 0.2, 12),
     "l2_partial_store": Constant(1.5, 0.01, 12),
     # Powers by which times are joined: 1 adds them, and a high one takes the longest.
-    "parts_power": Constant(4, 1.5, 16),
+    "parts_power": Constant(3, 1.5, 16),
+    "memory_power": Constant(8, 2, 24),
     "overlap": Constant(0.3, 0.02, 2),
     "lone_power": Constant(1.1, 1, 4),
     "starts_power": Constant(8, 2, 24),
@@ -81,16 +86,18 @@ def _sm_cycles(e: Effort, b: Bytes, c: Constants) -> dict[str, Array]:
 
 
 def _l2_cycles(e: Effort, b: Bytes, moved: Traffic, c: Constants) -> Array:
-    """L2 is held up by its bytes or, when a request brings few sectors, by its look-ups."""
+    """L2 takes time for its bytes and for its look-ups, which weigh more with few sectors each."""
     lookups = c["l2_load"] * e.loaded_lines * moved.merged_bytes / np.maximum(b.loaded, 1)
     lookups = lookups + c["l2_store"] * e.stored_lines + c["l2_partial_store"] * e.partial_sectors
-    return np.maximum(moved.l2_bytes / L2_BYTES_PER_SM_CYCLE, lookups) / e.sm_count
+    return (moved.l2_bytes / c["l2_bytes_per_sm_cycle"] + lookups) / e.sm_count
 
 
 def _dram_us(e: Effort, b: Bytes, moved: Traffic, c: Constants) -> Array:
-    """What L2 loses and fetches again lies scattered, and so do sectors that are partly written."""
+    """DRAM is at its best on whole lines that follow each other, and are written once."""
     gapped = b.gapped_share * moved.dram_write_bytes * b.output_lines / np.maximum(b.output, 1)
     more = c["gapped_write"] * gapped + c["repeated_write"] * (b.written - b.output)
+    more = more + c["half_line"] * (b.halved + b.halved_share * moved.dram_write_bytes)
+    more = more + c["scattered_write"] * b.scattered_share * moved.dram_write_bytes
     return (moved.dram_bytes + more) / (c["dram_efficiency"] * e.dram_gbps * 1e3)
 
 
@@ -118,20 +125,29 @@ def _latency_cycles(e: Effort, load: Array, busy: Array, c: Constants) -> Array:
     return np.maximum(usual * e.waves + between, longest)
 
 
+def _busy_us(e: Effort, parts: dict[str, Array], c: Constants) -> Array:
+    # An instruction is issued and then takes its pipe, so these do not hold each other up.
+    computing = np.max([parts[name] for name in PIPES], axis=0)
+    # L2 and DRAM work on the same stream of bytes, with the requests of all SMs in their queues.
+    memory = _joined([parts["L2"], parts["DRAM"]], c["memory_power"])
+    power = np.where(e.copy_waits > 0, PIPELINED_POWER, c["parts_power"])
+    return _joined([computing, memory, *(parts[name] for name in DATA_PATHS)], power)
+
+
 def timing(e: Effort, b: Bytes, moved: Traffic, c: Constants) -> Timing:
     cycles = {name: e.busiest_share * count for name, count in _sm_cycles(e, b, c).items()}
     cycles["L2"] = np.maximum(cycles["L2"], _l2_cycles(e, b, moved, c))
     cycles["atomics"] = c["atomic_turn"] * e.atomic_turns
     parts = {name: count / e.clock_mhz for name, count in cycles.items()}
     parts["DRAM"] = _dram_us(e, b, moved, c)
-    # An instruction is issued and then takes its pipe, so these do not hold each other up.
-    computing = np.max([parts[name] for name in PIPES], axis=0)
-    others = (time for name, time in parts.items() if name not in PIPES)
-    power = np.where(e.copy_waits > 0, PIPELINED_POWER, c["parts_power"])
-    busy = _joined([computing, *others], power)
+    busy = _busy_us(e, parts, c)
     waiting = _latency_cycles(e, _load_cycles(e, b, c), busy * e.clock_mhz, c) / e.clock_mhz
     starts = c["block_start"] * e.blocks / e.clock_mhz
+    # The parts stand idle until the first loads arrive, and the last block still waits for its own.
+    idle = c["dram_latency"] * np.minimum(e.most_waits, 1) / e.clock_mhz
     # One stream of work takes about the sum of the two times, and very many take the longer.
-    running = _joined([busy, waiting], c["lone_power"] + c["overlap"] * np.log2(e.streams))
-    parts |= {"latency": waiting, "block starts": starts, "launch": c["launch_us"]}
-    return Timing(c["launch_us"] + _joined([running, starts], c["starts_power"]), parts)
+    running = _joined([busy + idle, waiting], c["lone_power"] + c["overlap"] * np.log2(e.streams))
+    running = _joined([running, starts + idle, parts["atomics"]], c["starts_power"])
+    launch = c["launch_us"] + c["code_byte"] * b.code / e.clock_mhz
+    parts |= {"latency": waiting, "block starts": starts, "launch": launch}
+    return Timing(launch + running, parts)
