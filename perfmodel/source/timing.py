@@ -13,6 +13,7 @@ from perfmodel.source.requests import LINE_BYTES
 from perfmodel.source.traffic import Traffic
 
 SM_PORT_BYTES = 64  # A cycle, between one SM and L2.
+L2_BYTES_PER_SM_CYCLE = 34  # What our GEMMs sustain, with the time of their look-ups.
 PIPELINED_POWER = 16  # With asynchronous copies, the parts hardly hold each other up.
 PIPES = ("instruction issue", "fp32", "fp64", "integer", "special functions", "tensor cores")
 DATA_PATHS = ("shared memory", "L1", "textures")
@@ -20,7 +21,7 @@ DATA_PATHS = ("shared memory", "L1", "textures")
 CONSTANTS = {
     "launch_us": Constant(2, 0.5, 5),
     "dram_efficiency": Constant(0.92, 0.7, 0.95),
-    "l2_bytes_per_sm_cycle": Constant(50, 34, 128),  # Our GEMMs sustain 34, with the look-ups.
+    "l2_bytes_per_sm_cycle": Constant(50, L2_BYTES_PER_SM_CYCLE, 128),
     # More DRAM time for a byte.
     "half_line": Constant(0.3, 0.01, 1),
     "scattered_write": Constant(1, 0.01, 8),
