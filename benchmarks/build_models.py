@@ -5,6 +5,7 @@
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -80,7 +81,11 @@ def with_sparse_products(model: perfmodel.Model) -> perfmodel.Model:
         return model
     rows = perfmodel.read_table(resources.DATASETS / "h200" / "kinds.parquet")
     sparse = perfmodel.train(rows[rows["sparsity"] == SPARSE])
-    return perfmodel.Model(with_base(model.fitted, sparse.fitted))
+    merged = with_base(model.fitted, sparse.fitted)
+    # The chip is the same, so the interval carries over too.
+    *own, transferred = merged.parts
+    transferred = replace(transferred, interval=sparse.fitted.parts[0].interval)
+    return perfmodel.Model(replace(merged, parts=[*own, transferred]))
 
 
 def main() -> None:

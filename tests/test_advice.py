@@ -280,7 +280,10 @@ def test_a_measured_row_is_predicted_in_its_own_context(h100):
 def test_emit_says_when_its_code_is_not_the_first_pick(cli):
     result = cli("advise 512 4096 1024 --gpu h100 --emit triton")
     assert "not the first pick" in result.err and "first pick" not in result.out
-    assert not cli("advise 512 4096 1024 --gpu h100 --emit triton --backend triton").err
+    plain = "advise 512 4096 1024 --gpu h100 --emit triton --backend triton"
+    assert not cli(f"{plain} --context burst").err
+    assert "first pick, which is triton persistent" in cli(plain).err
+    assert "holds only" not in cli(plain).err
 
 
 def test_explain_pads_sizes_together(h100):

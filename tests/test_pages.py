@@ -114,7 +114,7 @@ def test_another_gpu_keeps_the_dtype(page):
 def test_experts_and_sparsity_are_asked_and_named(page):
     page.goto("/?gpu=h200&m=64&n=1536&k=2048&experts=128&top_k=8")
     answers(page, "to 8 of 128 experts")
-    expect(page.locator("#notes")).to_contain_text("torch._grouped_mm")
+    expect(page.locator("#verdict")).to_contain_text("torch._grouped_mm")
     page.goto("/?gpu=h100&sparsity=2:4")
     answers(page, "2:4 sparse")
     expect(page.locator("svg")).to_contain_text("1,979 TFLOP/s")

@@ -73,9 +73,9 @@ def test_a_card_with_no_rows_gives_a_wide_estimate(dtype):
 
 
 @pytest.mark.parametrize("kind", [{"experts": 64, "top_k": 8}, {"sparsity": "2:4"}], ids=str)
-def test_an_estimate_follows_the_rows_of_the_same_kernel(h100, kind):
+def test_an_estimate_follows_the_rows_of_the_same_kernel(h200, kind):
     others = {"dtype": ["bf16", "fp16", "bf16"], "layout": ["tn", "tn", "tt"]}
-    table = h100.predict(pd.DataFrame({"m": 64, "n": 2048, "k": 2048, **kind, **others}))
+    table = h200.predict(pd.DataFrame({"m": 64, "n": 2048, "k": 2048, **kind, **others}))
     measured, *estimated = table["pred_runtime_us"]
     assert list(table["basis"]) == ["measured", "roofline estimate", "roofline estimate"]
     assert estimated == pytest.approx([measured] * 2, rel=0.2)

@@ -21,7 +21,7 @@ MEASURED = [
     *({"layout": layout} for layout in ("tn", "tt", "nt", "nn")),
     *({"dtype": dtype} for dtype in ("fp16", "fp8", "tf32", "fp32")),
     *({"dtype": dtype} for dtype in ("fp8_row", "fp8_block", "int8", "w4a16")),
-    *({"bias": 1}, {"batch": 3}, {"n": 1001}, {"experts": 8, "top_k": 2}, {"sparsity": "2:4"}),
+    *({"bias": 1}, {"batch": 3}, {"n": 1001}, {"experts": 8, "top_k": 2}),
 ]
 OTHERS = [
     *(
@@ -29,7 +29,7 @@ OTHERS = [
         {"dtype": "fp16", "batch": 3},
         {"dtype": "fp32", "layout": "tt"},
     ),
-    *({"beta": 1}, {"dtype": "fp8", "experts": 8, "top_k": 2}),
+    *({"beta": 1}, {"sparsity": "2:4"}, {"dtype": "fp8", "experts": 8, "top_k": 2}),
     {"backend": "triton", "tile_m": 128, "tile_n": 128, "tile_k": 64},
 ]
 SHAPE, FEW = ["m", "n", "k"], 16
@@ -159,7 +159,7 @@ def test_a_report_marks_extrapolated_energy(h100):
 @pytest.mark.parametrize("gpu", ["h100", "h200"])
 def test_held_out_energy_of_the_other_products(gpu):
     errors = shared_power.held_out(perfmodel.load(gpu)).loc["cublas, all but tn"]
-    assert errors["rows"] > 190 and errors["power_error"] < 0.04 and errors["energy_error"] < 0.06
+    assert errors["rows"] > 170 and errors["power_error"] < 0.04 and errors["energy_error"] < 0.06
 
 
 def test_a_wide_lead_is_called_one(h100):

@@ -143,7 +143,8 @@ def test_autocast(launched):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_compiled_without_a_break(launched, dynamic):
+def test_compiled_without_a_break(launched, dynamic, monkeypatch):
+    monkeypatch.setattr(planning.Plan, "saving_us", 1.0)
     plain, x = network(), random(2, 24, 128, grad=True)
     backend = "inductor" if ON_GPU else "aot_eager"
     advised = optimized(plain, graphs=True)

@@ -157,5 +157,5 @@ def test_a_verdict_takes_the_first_context_that_both_sides_have(h200):
 def test_the_collector_can_run_the_whole_program_plan():
     jobs = read_plan("triton_program").jobs(H200)
     assert {job.kernel.schedule for job in jobs} == {"", "persistent"}
-    for listed in {job.kernel for job in jobs}:
-        TRITON.recipe(backends.resolve(listed, Operation(), H200), Operation(), H200)
+    for listed, operation in {(job.kernel, job.problem.operation) for job in jobs}:
+        TRITON.recipe(backends.resolve(listed, operation, H200), operation, H200)

@@ -31,9 +31,9 @@ def emit_picks(
     picks, notes, unmeasured = [], [], False
     for problem in dict.fromkeys(problems):
         advice, place = advise(problem, own, 1), 0
-        if not emit.can_write(form, advice.kernels[0]):
+        if not emit.suits(form, advice.kernels[0]):
             advice = advise(problem, own, MAX_SIZE)
-            place = next((i for i, k in enumerate(advice.kernels) if emit.can_write(form, k)), 0)
+            place = next((i for i, k in enumerate(advice.kernels) if emit.suits(form, k)), 0)
         kernel = advice.kernels[place]
         picks.append((problem, kernel))
         notes += _not_first(advise, problem, backend, kernel, advice.costs[place])

@@ -29,6 +29,11 @@ def can_write(form: str, kernel: Kernel) -> bool:
     return form != "profiler" or profiler_command.can_build(kernel)
 
 
+def suits(form: str, kernel: Kernel) -> bool:
+    """A `triton.Config` cannot say that it is for a persistent kernel, so others go first."""
+    return can_write(form, kernel) and not (form == "triton" and kernel.schedule)
+
+
 def emit(form: str, picks: list[Pick], gpu: Gpu, library_version: str | None = None) -> str:
     """Names from imported files are checked, so that none of them becomes code."""
     picks = list(dict(picks).items())

@@ -190,8 +190,9 @@ def verdict(
     first, name = rows[0], f"{LIBRARY_NAMES[default_kernel.backend]}'s default"
     if default_kernel.backend in FRAMEWORKS:
         name = f"{FRAMEWORKS[default_kernel.backend]}'s call"
-    elif not Operation.from_row(first).is_dense:
-        name = "The default kernel"
+    elif not (operation := Operation.from_row(first)).is_dense:
+        call = call_of(operation)
+        name = call if call.startswith("torch.") else "The default kernel"
     time = f"{number(default['pred_runtime_us'])} us"
     if kernels[0].is_library_default:
         if len(kernels) == 1:
