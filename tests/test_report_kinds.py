@@ -94,3 +94,9 @@ def test_sizes_that_pytorch_refuses_are_timed_padded(h100):
     assert list(table["pred_runtime_us"]) == list(padded["pred_runtime_us"])
     assert list(table["m"]) == [1, 1] and table["best_kernel"].isna().all()
     assert sum("timed at padded sizes" in note for note in result.notes) == 2
+
+
+def test_a_change_to_triton_says_which_kernel_its_config_is_for(h200):
+    for config, source in (AWQ, "packed.py"), ({"model_type": "qwen3_moe"}, "grouped.py"):
+        changes = [x for x in report(config, h200, tokens=16).changes() if "triton" in x.what]
+        assert changes and all(source in change.steps[-1].words for change in changes)

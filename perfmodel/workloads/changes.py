@@ -99,8 +99,21 @@ def _kernel_findings(rows: list[Row], model: Sequence[str]) -> list[_Finding]:
     for row in gaining:
         if row not in linear:
             what = f"{_gemm(row)}: switching to {row['best_kernel']}"
-            findings.append(_Finding(what, row["gain_us"], [_advise(row, model, "To get it")]))
+            steps = [_advise(row, model, "To get it"), *_triton_source(row)]
+            findings.append(_Finding(what, row["gain_us"], steps))
     return findings
+
+
+def _triton_source(row: Row) -> list[Step]:
+    """A `triton.Config` is no kernel, so this says which one it is for."""
+    operation = Operation.from_row(row)
+    if row["best_backend"] != "triton" or operation.is_dense:
+        return []
+    file = "packed" if operation.dtype == "w4a16" else "grouped"
+    words = f"That is a Config for perfmodel's own kernel, in collectors/{file}.py."
+    if operation.is_grouped:
+        words += " vLLM and SGLang run one like it, which `perfmodel moe` tunes."
+    return [Step(words)]
 
 
 def _optimize_can_run(row: Row) -> bool:
