@@ -5,7 +5,9 @@ It reads a JSON list of jobs. It prints how many builds they need, and then a li
 
 import json
 import multiprocessing
+import signal
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -24,6 +26,8 @@ from perfmodel.core.operation import SCALE_BLOCK
 from perfmodel.core.problem import Problem
 from perfmodel.physics.triton_loop import VECTOR_ELEMENTS
 from perfmodel.sweep.job import Job
+
+_TIMEOUT_S = 120  # For one build.
 
 
 def build_in_place_of_launching(arch: str) -> None:
@@ -71,8 +75,11 @@ def build(job: Job) -> None:
 
 
 def _try_build(job: Job) -> None:
-    with suppress(Exception):  # The worker meets the same failure, and records it in the job's row.
+    """The worker meets the same failure, and records it. A crash or a hang leaves it the rest."""
+    signal.alarm(_TIMEOUT_S)
+    with suppress(Exception):
         build(job)
+    signal.alarm(0)
 
 
 def main(arch: str, processes: str) -> None:
@@ -81,8 +88,8 @@ def main(arch: str, processes: str) -> None:
     build_in_place_of_launching(arch)
     torch.set_num_threads(1)
     # Forking spares each process its seconds of importing.
-    with multiprocessing.get_context("fork").Pool(int(processes)) as pool:
-        for _ in pool.imap_unordered(_try_build, builds):
+    with ProcessPoolExecutor(int(processes), multiprocessing.get_context("fork")) as pool:
+        for _ in pool.map(_try_build, builds):
             print("built", flush=True)
 
 
