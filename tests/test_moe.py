@@ -13,7 +13,7 @@ from scipy.stats import binom
 import perfmodel
 from benchmarks import moe_measure
 from benchmarks.moe_rows import Case, routed_evenly, stacked, tiles_of
-from perfmodel import backends
+from perfmodel import backends, resources
 from perfmodel.core.gpu import find_gpu
 from perfmodel.core.operation import Operation
 from perfmodel.moe import settings
@@ -261,3 +261,11 @@ def test_measuring_keeps_the_fastest_that_works(cli, config, monkeypatch, compil
     monkeypatch.setattr("perfmodel.sweep.worker.COMMAND", (*STAND_IN, "broken"))
     cli(*asked, "--gpu h200 -o other").refused("wrong results")
     assert not Path("other").exists()
+
+
+def test_only_a_users_own_rows_displace_the_frameworks_model(h200, tmp_path):
+    (config := tmp_path / "config.json").write_text('{"model_type": "olmoe"}')
+    rows = perfmodel.read_table(resources.DATASETS / "h200" / "triton_grouped.parquet")
+    own = perfmodel.train(rows[rows["dtype"] == "bf16"][:280])
+    assert perfmodel.tune_moe(config, own, "vllm").has_rows
+    assert not perfmodel.tune_moe(config, h200, "vllm").has_rows

@@ -148,12 +148,13 @@ def tune_moe(config: str | Path, gpu: AnyModel, framework: str, tp: int = 1) -> 
 
 
 def _triton_scope(fitted: Fitted, layer: Layer, target: Framework) -> Scope:
-    """The frameworks' own kernel where that is modelled. On other cards, the rows of ours."""
+    """The frameworks' own kernel where that is modelled, unless the user has timed ours."""
     card = fitted.gpu
     if not card.device_names:
         raise PerfmodelError(f"the file is named after a card, and {card.name} has no device_names")
-    for part in grouped_parts(fitted, layer.operation.covered_as):
-        return Scope(card, part, part.coverage[0], layer.operation)
+    parts = grouped_parts(fitted, layer.operation.covered_as)
+    if parts and not _is_retrained(fitted, parts[0].key):
+        return Scope(card, parts[0], parts[0].coverage[0], layer.operation)
     for tier in scope_tiers(fitted, layer.operation, PROGRAM):
         for scope in tier:
             if scope.part.backend == "triton":
@@ -163,6 +164,15 @@ def _triton_scope(fitted: Fitted, layer: Layer, target: Framework) -> Scope:
         f"{card.name}, run {target.title}'s own {target.tuner} on the card. Or run `perfmodel "
         "collect triton_grouped` and `perfmodel train`, and give the result as --model"
     )
+
+
+def _is_retrained(fitted: Fitted, key: tuple[str, str, str]) -> bool:
+    """Whether it has such a part, and not the shipped model's."""
+    own, stock = (
+        [part.physics.constants for part in model.parts if part.key == key]
+        for model in (fitted, as_model(fitted.gpu.name).fitted)
+    )
+    return bool(own) and own != stock
 
 
 def _read_layer(config: Path, tp: int, gpu: Gpu) -> Layer:
