@@ -8,7 +8,6 @@ and compile times are sums. Without `--measure` it scores the stored run.
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -24,10 +23,11 @@ from torch._inductor.async_compile import AsyncCompile
 from torch.nn.functional import gelu, linear, relu, silu
 
 import perfmodel.torch
+from benchmarks.graphs import graph_us
 from benchmarks.turns import Rows, Timing, in_turns
 from perfmodel.core.gpu import gpu_name
 from perfmodel.sweep.shapes import Ranges, Sizes, log_uniform
-from perfmodel.torch.stopwatch import Stopwatch, capture
+from perfmodel.torch.stopwatch import Stopwatch
 from perfmodel.training.metrics import geometric_mean
 
 WAYS = {"default": None, "guided": None, "max-autotune": "max-autotune-no-cudagraphs"}
@@ -36,17 +36,17 @@ EPILOGUES: dict[str, Callable[..., torch.Tensor]] = {
     "bias gelu": lambda x, w, bias, other: gelu(linear(x, w, bias)),
     "silu gate": lambda x, w, bias, other: silu(linear(x, w)) * other,
 }
-SHAPES, TOKENS, LAUNCHES, REPLAYS, REST_US = 30, (16, 512), 8, 15, 300
+SHAPES, TOKENS, LAUNCHES, REPLAYS = 30, (16, 512), 8, 15
 PROCESSES = {"default": 1, "guided": 1, "max-autotune": 5}  # For the layers.
 Timer = Callable[[Stopwatch], float]
 Case = Callable[[str], tuple[float, Timer]]  # Compiles in one way, and gives the seconds.
 
 
-def shapes(seed: int = 2028, count: int = SHAPES) -> Iterator[tuple[Sizes, str]]:
+def shapes() -> Iterator[tuple[Sizes, str]]:
     """No plan has this seed."""
-    drawn = log_uniform(Random(seed), Ranges((1, 8192), (256, 16384), (256, 16384), 16, 1), 0)
+    drawn = log_uniform(Random(2028), Ranges((1, 8192), (256, 16384), (256, 16384), 16, 1), 0)
     sizes = (s for s in drawn if 2 * s[0] * s[1] * s[2] < 200e9)
-    return islice(zip(sizes, cycle(EPILOGUES)), count)
+    return islice(zip(sizes, cycle(EPILOGUES)), SHAPES)
 
 
 def compiled(function: Any, way: str, *operands: torch.Tensor) -> tuple[Any, float]:
@@ -61,12 +61,6 @@ def compiled(function: Any, way: str, *operands: torch.Tensor) -> tuple[Any, flo
     return result, seconds
 
 
-def graph_us(launch: Callable[[Any], object], sets: list[Any], stopwatch: Stopwatch) -> float:
-    graph = capture(launch, sets, len(sets))
-    graph.replay()
-    return statistics.median(stopwatch.times_us([graph.replay] * REPLAYS, REST_US)) / len(sets)
-
-
 def layer(sizes: Sizes, epilogue: str, way: str) -> tuple[float, Timer]:
     m, n, k = sizes
     random = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
@@ -79,8 +73,8 @@ def layer(sizes: Sizes, epilogue: str, way: str) -> tuple[float, Timer]:
     def runtime_us(stopwatch: Stopwatch) -> float:
         sets = [operands() for _ in range(LAUNCHES)]
         sets[0][0].mul_(1)  # A kernel's first launch cannot be captured.
-        both_us = graph_us(lambda x: function(x[0].mul_(1), *x[1:]), sets, stopwatch)
-        return both_us - graph_us(lambda x: x[0].mul_(1), sets, stopwatch)
+        both_us = graph_us(lambda x: function(x[0].mul_(1), *x[1:]), sets, stopwatch, REPLAYS)
+        return both_us - graph_us(lambda x: x[0].mul_(1), sets, stopwatch, REPLAYS)
 
     return seconds, runtime_us
 
@@ -91,7 +85,7 @@ def transformer(count: int, way: str) -> tuple[float, Timer]:
     model = llama()
     tokens = torch.randint(model.config.vocab_size, (1, count), device="cuda")
     function, seconds = compiled(lambda x: model(x, use_cache=False).logits, way, tokens)
-    return seconds, partial(graph_us, function, [tokens])
+    return seconds, partial(graph_us, function, [tokens], replays=REPLAYS)
 
 
 def prepare(way: str, kind: str, cases: dict[str, Case], caches: str, model: str | None) -> Timing:

@@ -29,7 +29,7 @@ from perfmodel.io.text import to_text
 from perfmodel.physics.quantities import Constant, Constants
 from perfmodel.source import timing, traffic
 from perfmodel.source.caches import Bytes
-from perfmodel.source.calibration import Calibration
+from perfmodel.source.calibration import FORMAT_VERSION, Calibration
 from perfmodel.source.effort import Effort, work
 from perfmodel.source.loading import Options
 from perfmodel.source.prediction import analyse, compile_for
@@ -174,7 +174,7 @@ def calibration(rows: pd.DataFrame, held_out_us: pd.Series) -> Calibration:
     by_card: dict[str, dict[str, float]] = {}
     for (name, card), value in fit(rows).items():
         by_card.setdefault(card, {})[name] = value
-    return Calibration(1, spread(rows, held_out_us), by_card.pop(""), by_card)
+    return Calibration(spread(rows, held_out_us), by_card.pop(""), by_card)
 
 
 def main(words: list[str] | None = None) -> None:
@@ -192,7 +192,8 @@ def main(words: list[str] | None = None) -> None:
         for card, own in rows.groupby("gpu")
     }
     print(to_text(pd.DataFrame(table).reset_index(names="held-out kinds")))
-    text = tomli_w.dumps(asdict(calibration(rows, found[""]["pred_runtime_us"])))
+    fitted = calibration(rows, found[""]["pred_runtime_us"])
+    text = tomli_w.dumps({"version": FORMAT_VERSION} | asdict(fitted))
     with replacing(options.output) as scratch:
         scratch.write_text(HEADER + text)
     print(f"Wrote {options.output}")

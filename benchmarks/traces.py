@@ -12,8 +12,7 @@ from typing import Any
 import perfmodel
 from perfmodel.core.gpu import gpu_name
 
-DENSE: dict[str, Any] = {"hidden_size": 3072, "intermediate_size": 8192}
-DENSE |= {"num_attention_heads": 24}
+DENSE: dict[str, Any] = {"hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 24}
 DENSE |= {"num_key_value_heads": 8, "vocab_size": 128256}  # Llama 3.2 3B.
 SPARSE: dict[str, Any] = {"hidden_size": 2048, "intermediate_size": 1024, "num_attention_heads": 16}
 SPARSE |= {"num_experts": 64, "num_experts_per_tok": 8, "vocab_size": 50304}  # OLMoE 1B-7B.

@@ -6,7 +6,6 @@ times with our stopwatch, as Triton's own is far noisier. The picks are timed af
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -22,11 +21,13 @@ import triton.language as tl
 
 import perfmodel
 from benchmarks.autotune_summary import summary
+from benchmarks.graphs import graph_us
 from collectors.timing import GRAPH_US, MAX_LAUNCHES
 from perfmodel.io.tables import write_table
 from perfmodel.sweep.shapes import Ranges, Sizes, log_uniform
-from perfmodel.torch.stopwatch import Stopwatch, capture
+from perfmodel.torch.stopwatch import Stopwatch
 
+REPLAYS = 7
 TILES = [(16, 64), (32, 64), (32, 128), (64, 32), (64, 64), (64, 128), (128, 64), (128, 128)]
 TILES += [(64, 256), (128, 256), (256, 128)]
 CONFIGS = [
@@ -76,16 +77,10 @@ class Layer:
         assert (out - expected).abs().max() < 0.05 * expected.abs().max()
 
 
-def graph_us(run: Callable[[Any], object], sets: list[Any], stopwatch: Stopwatch) -> float:
-    graph = capture(run, sets, len(sets))
-    graph.replay()
-    return statistics.median(stopwatch.times_us([graph.replay] * 7, GRAPH_US)) / len(sets)
-
-
 def bench(stopwatch: Stopwatch, call: Callable[[], object], quantiles: Any) -> list[float]:
     """The autotuner's `do_bench`, in milliseconds."""
     call()
-    return [graph_us(lambda _: call(), [None], stopwatch) / 1e3] * len(quantiles)
+    return [graph_us(lambda _: call(), [None], stopwatch, REPLAYS) / 1e3] * len(quantiles)
 
 
 def search(
@@ -122,7 +117,8 @@ def runtime_us(layer: Layer, kernel: Any, config: Any, stopwatch: Stopwatch) -> 
     (rough_us,) = stopwatch.times_us([lambda: run(layer)], GRAPH_US)
     launches = min(max(round(GRAPH_US / rough_us), 1), MAX_LAUNCHES)
     copies = [Layer(layer.sizes) for _ in range(launches)]
-    return graph_us(run, copies, stopwatch) - graph_us(write_x, copies, stopwatch)
+    both_us = graph_us(run, copies, stopwatch, REPLAYS)
+    return both_us - graph_us(write_x, copies, stopwatch, REPLAYS)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from perfmodel.advice.goals import Goal
 from perfmodel.backends.frameworks import FRAMEWORKS
 from perfmodel.backends.pytorch import call_of
+from perfmodel.core.calls import NO_CALL
 from perfmodel.core.context import BURST, IMPORTED, PROGRAM
 from perfmodel.core.kernel import Kernel
 from perfmodel.core.operation import KIND_COLUMNS, SPARSE, Operation
@@ -192,7 +193,7 @@ def verdict(
         name = f"{FRAMEWORKS[default_kernel.backend]}'s call"
     elif not (operation := Operation.from_row(first)).is_dense:
         call = call_of(operation)
-        name = call if call.startswith("torch.") else "The default kernel"
+        name = "The default kernel" if call == NO_CALL else call
     time = f"{number(default['pred_runtime_us'])} us"
     if kernels[0].is_library_default:
         if len(kernels) == 1:

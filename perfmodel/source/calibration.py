@@ -1,19 +1,19 @@
 """What profiled launches have set: the constants of the physics, and its interval."""
 
-import tomllib
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Literal
 
 from perfmodel import resources
 from perfmodel.core.checking import Checked, Positive, checked
+from perfmodel.core.gpu import read_toml
 from perfmodel.physics.quantities import Constants
+
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Calibration(Checked):
-    version: Literal[1]
     spread: Positive  # The factor that holds the runtimes of kernels of a new kind.
     constants: dict[str, Positive]
     cards: dict[str, dict[str, Positive]]  # The measured ones, with the constants of each alone.
@@ -26,4 +26,4 @@ class Calibration(Checked):
 
 @cache
 def load(path: Path = resources.KERNEL_CONSTANTS) -> Calibration:
-    return checked(Calibration, tomllib.loads(path.read_text()), str(path))
+    return checked(Calibration, read_toml(path, FORMAT_VERSION), str(path))
