@@ -130,8 +130,13 @@ def test_unaligned_rows_go_only_to_kernels_that_ran_on_such(h200):
     measured = set(rows[["tile_m", "tile_n", "tile_k", "warps", "stages"]].itertuples(index=False))
     advice = h200.advise(128, 1024, 1000, backend="triton", top=1000)
     plain = [x for x in advice.kernels if not x.schedule]
-    assert advice.context == "program"
+    assert advice.context == "program" and plain == advice.kernels
     assert {(x.tile_m, x.tile_n, x.tile_k, x.warps, x.stages) for x in plain} == measured
+
+
+def test_with_no_such_rows_unaligned_advice_is_the_plain_kernels_in_burst(h100):
+    advice = h100.advise(128, 1024, 1000, backend="triton", top=1000)
+    assert advice.context == "burst" and not any(x.schedule for x in advice.kernels)
 
 
 def test_a_verdict_takes_the_first_context_that_both_sides_have(h200):

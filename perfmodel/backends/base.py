@@ -83,8 +83,8 @@ class Backend:
         """Rows aligned to fewer bytes run erratically, and are scored and trusted apart."""
         return 0
 
-    def needs_own_rows_below(self, kernel: Kernel, operation: Operation, context: str) -> int:
-        """Under this alignment in bytes, other kernels' rows do not vouch for this one."""
+    def needs_own_rows_below(self, operation: Operation, context: str) -> int:
+        """Under this alignment in bytes, one kernel's rows do not vouch for another."""
         return 0
 
     def family(self, kernel: Kernel, operation: Operation) -> str:

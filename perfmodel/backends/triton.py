@@ -158,10 +158,9 @@ class Triton(Backend):
         """Unless a row is a multiple of 16 elements, Triton loads it one element at a time."""
         return VECTOR_ELEMENTS * operation.in_bytes
 
-    def needs_own_rows_below(self, kernel: Kernel, operation: Operation, context: str) -> int:
-        """Each build spills in its own way. Only the `burst` plan samples them all, and thinly."""
-        by_pointers = operation.is_dense and kernel.schedule != PERSISTENT
-        return self.unaligned_below(operation) if by_pointers and context == PROGRAM else 0
+    def needs_own_rows_below(self, operation: Operation, context: str) -> int:
+        """Each build takes them in its own way. Only the `burst` plan samples all, and thinly."""
+        return self.unaligned_below(operation) if operation.is_dense and context == PROGRAM else 0
 
     def family(self, kernel: Kernel, operation: Operation) -> str:
         return "fused" if operation.precision in _FUSED_PLANS else "tile"

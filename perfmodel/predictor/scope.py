@@ -59,7 +59,7 @@ class Scope:
         backend, operation = backends.get(kernel.backend), self.coverage.operation
         alignment_bytes = backend.alignment(kernel, operation) * operation.in_bytes
         if kernel in self.coverage.known_only_aligned:
-            below = backend.needs_own_rows_below(kernel, operation, self.coverage.context)
+            below = backend.needs_own_rows_below(operation, self.coverage.context)
             alignment_bytes = max(alignment_bytes, FAST_ALIGNMENT_BYTES, below)
         return *Kernels.one(kernel), self.part.interpolates or kernel in self._seen, alignment_bytes
 

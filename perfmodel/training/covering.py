@@ -56,7 +56,7 @@ def _coverage(rows: Samples, operation: Operation, context: Any) -> Coverage:
     for i, (kernel, alignment, shapes) in enumerate(
         zip(kernels, *by_kernel.T.to_numpy(), strict=True)
     ):
-        below = backend.needs_own_rows_below(kernel, operation, context)
+        below = backend.needs_own_rows_below(operation, context)
         below = below or FAST_ALIGNMENT_BYTES * backend.minds_alignment(kernel, operation)
         if 0 < below <= alignment:
             aligned_only.append(i)
