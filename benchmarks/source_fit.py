@@ -47,7 +47,8 @@ MAX_CORRECTION = 0.2
 
 def analysed(measured: pd.DataFrame) -> pd.DataFrame:
     """Each row's `Bytes` and `Effort`, which no constant changes. This is the slow part."""
-    kernels = source_generator.generate(source_plans.LAUNCHES)
+    families = source_generator.FAMILIES.values()
+    kernels = [kernel for family in families for kernel in source_generator.generate(family)]
     keys = ["name", "grid", "block", "args"]
     planned = {tuple(row[key] for key in keys) for row in source_plans.generated_rows(kernels)}
     if not planned.issuperset(measured[keys].itertuples(index=False, name=None)):

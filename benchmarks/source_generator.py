@@ -1,15 +1,16 @@
-"""Seeded CUDA kernels of many kinds, each with launches of several sizes.
-
-All have the same parameters: the inputs `a` and `b`, random indices, the output, and two sizes.
-"""
+"""Seeded CUDA kernels of many kinds, each with launches of several sizes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
+from benchmarks import source_computing, source_moving
+from benchmarks.source_designs import Design, Launch
+
 HEAD = """#include <cuda_fp16.h>
+#include <mma.h>
 #define INDEX (blockIdx.x * blockDim.x + threadIdx.x)
 #define ROW (blockIdx.y * blockDim.y + threadIdx.y)
 template <class T, int N> struct alignas(sizeof(T) * N) Vector { T lanes[N]; };
@@ -18,16 +19,22 @@ template <class T, int N> struct Record { T fields[N]; };
 PARAMETERS = "(const {0}* a, const {0}* b, const int* index, {0}* out, int n, int w)"
 
 
-class Launch(NamedTuple):
-    grid: tuple[int, int]
-    block: tuple[int, int]
-    n: int
-    w: int
-    flop: int | None  # None where the math library decides it.
-    a: int  # The elements of each buffer.
-    out: int
-    b: int = 0
-    indices: int = 0  # Its values are below this too.
+class Family(NamedTuple):
+    """Kinds that share a plan. Their rows hold while its random draws stay the same."""
+
+    prefix: str  # Of its kernels' names.
+    kinds: Sequence[Callable[[Random, str], Design]]
+    launches: int
+    each: int  # Launches of one kernel.
+
+
+FAMILIES = {
+    "moving": Family("generated", source_moving.KINDS, 3000, 6),
+    "computing": Family("computing", source_computing.KINDS, 2400, 4),
+}
+# Half has no `fmax` or roots, and contended atomics on single halves can take seconds.
+WITHOUT_HALVES = {"shuffle_sum", "histogram", "bodies", "row_softmax", "roots", "bitonic"}
+WITHOUT_HALVES |= {"pooling", "options"}
 
 
 @dataclass(frozen=True)
@@ -44,240 +51,19 @@ class Kernel:
         return f'extern "C" __global__ void {self.name}{parameters} {{\n  {self.body}\n}}\n'
 
 
-Design = tuple[str, Callable[[], Launch]]  # A body, and what draws a launch of it.
-
-
-def _size(random: Random, low: int, high: int, unit: int = 1) -> int:
-    """Even on a logarithmic scale, and a multiple of `unit`."""
-    return max(int(2 ** random.uniform(low, high)) // unit, 1) * unit
-
-
-def _line(random: Random, high: int = 25) -> tuple[tuple[int, int], tuple[int, int], int]:
-    """A grid and a block with a thread for each of n elements."""
-    block = random.choice((64, 128, 256, 256, 512, 1024))
-    n = _size(random, 14, high, block)
-    return (n // block, 1), (block, 1), n
-
-
-def _square(random: Random, high: int = 13) -> tuple[tuple[int, int], tuple[int, int], int]:
-    x, y = random.choice(((32, 8), (16, 16), (32, 32), (8, 32), (64, 4), (128, 1)))
-    n = _size(random, 7, high, 128)
-    return (n // x, n // y), (x, y), n
-
-
-def stream(random: Random, t: str) -> Design:
-    lanes, steps = random.choice((1, 2) if t == "double" else (1, 2, 4)), _size(random, 0, 7)
-    body = f"""using V = Vector<{t}, {lanes}>;
-  V x = ((const V*)a)[INDEX], y = ((const V*)b)[INDEX];
-  for (int lane = 0; lane < {lanes}; ++lane)
-    for (int step = 0; step < {steps}; ++step) x.lanes[lane] += x.lanes[lane] * y.lanes[lane];
-  ((V*)out)[INDEX] = x;"""
-
-    def launch() -> Launch:
-        grid, block, n = _line(random, 24)
-        return Launch(grid, block, n, 0, 2 * steps * lanes * n, *[lanes * n] * 3)
-
-    return body, launch
-
-
-def grid_stride(random: Random, t: str) -> Design:
-    def launch() -> Launch:
-        n, grid = _size(random, 16, 26), _size(random, 5, 12)
-        return Launch((grid, 1), (256, 1), n, 0, 2 * n, n, n, n)
-
-    return "for (int i = INDEX; i < n; i += gridDim.x * blockDim.x) out[i] += a[i] * b[i];", launch
-
-
-def strided(random: Random, t: str) -> Design:
-    reads = random.random() < 0.5
-
-    def launch() -> Launch:
-        (grid, block, n), w = _line(random, 21), random.choice((2, 3, 4, 8, 16, 17, 32))
-        return Launch(grid, block, n, w, 0, n * w if reads else n, n if reads else n * w)
-
-    return "out[INDEX] = a[INDEX * w];" if reads else "out[INDEX * w] = a[INDEX];", launch
-
-
-def records(random: Random, t: str) -> Design:
-    fields = random.choice((3, 4, 6, 8, 16))
-    used = random.sample(range(fields), random.randint(1, 3))
-    terms = " + ".join(f"all[INDEX].fields[{field}]" for field in used)
-
-    def launch() -> Launch:
-        grid, block, n = _line(random, 22)
-        return Launch(grid, block, n, 0, (len(used) - 1) * n, fields * n, n)
-
-    return f"auto all = (const Record<{t}, {fields}>*)a;\n  out[INDEX] = {terms};", launch
-
-
-def broadcast(random: Random, t: str) -> Design:
-    def launch() -> Launch:
-        (grid, block, n), w = _line(random), _size(random, 3, 14)
-        return Launch(grid, block, n, w, n, n, n, max(w, n // w + 1))
-
-    return f"out[INDEX] = a[INDEX] + b[INDEX {random.choice('%/')} w];", launch
-
-
-def transpose(random: Random, t: str) -> Design:
-    def launch() -> Launch:
-        grid, block, n = _square(random)
-        return Launch(grid, block, n, 0, 0, n * n, n * n)
-
-    sides = random.sample(("ROW * n + INDEX", "INDEX * n + ROW"), 2)
-    return f"out[{sides[0]}] = a[{sides[1]}];", launch
-
-
-def tiled_transpose(random: Random, t: str) -> Design:
-    rows = random.choice((4, 8, 32))
-    body = f"""__shared__ {t} tile[32][{32 + random.randint(0, 1)}];
-  for (int y = threadIdx.y; y < 32; y += {rows})
-    tile[y][threadIdx.x] = a[(blockIdx.y * 32 + y) * n + INDEX];
-  __syncthreads();
-  for (int y = threadIdx.y; y < 32; y += {rows})
-    out[(blockIdx.x * 32 + y) * n + blockIdx.y * 32 + threadIdx.x] = tile[threadIdx.x][y];"""
-
-    def launch() -> Launch:
-        n = _size(random, 7, 13, 32)
-        return Launch((n // 32, n // 32), (32, rows), n, 0, 0, n * n, n * n)
-
-    return body, launch
-
-
-def stencil(random: Random, t: str) -> Design:
-    body = f"""{t} sum = b[0];
-  for (int y = 0; y < w; ++y)
-    for (int x = 0; x < w; ++x) sum += a[(ROW + y) * (n + w) + INDEX + x] * b[y * w + x];
-  out[ROW * n + INDEX] = sum;"""
-
-    def launch() -> Launch:
-        (grid, block, n), w = _square(random, 12), random.choice((3, 5, 7, 11))
-        return Launch(grid, block, n, w, 2 * w * w * n * n, (n + w) ** 2, n * n, w * w)
-
-    return body, launch
-
-
-def volume(random: Random, t: str) -> Design:
-    body = """for (int z = 1; z <= w; ++z) {
-    int i = (z * n + ROW) * n + INDEX;
-    out[i] = a[i] + a[i - 1] + a[i + 1] + a[i - n] + a[i + n] + a[i - n * n] + a[i + n * n];
-  }"""
-
-    def launch() -> Launch:
-        (grid, block, n), w = _square(random, 10), _size(random, 2, 6)
-        return Launch(grid, block, n, w, 6 * w * n * n, *[(w + 2) * n * n] * 2)
-
-    return body, launch
-
-
-def tree_sum(random: Random, t: str) -> Design:
-    body = f"""__shared__ {t} sums[1024];
-  sums[threadIdx.x] = a[INDEX];
-  for (int half = blockDim.x / 2; half; half /= 2) {{
-    __syncthreads();
-    if (threadIdx.x < half) sums[threadIdx.x] += sums[threadIdx.x + half];
-  }}
-  if (!threadIdx.x) out[blockIdx.x] = sums[0];"""
-
-    def launch() -> Launch:
-        grid, block, n = _line(random)
-        return Launch(grid, block, n, 0, n - grid[0], n, grid[0])
-
-    return body, launch
-
-
-def shuffle_sum(random: Random, t: str) -> Design:
-    body = f"""{t} sum = a[INDEX];
-  for (int lanes = 16; lanes; lanes /= 2) sum += __shfl_down_sync(~0u, sum, lanes);
-  if (threadIdx.x % 32 == 0) atomicAdd(out + blockIdx.x % w, sum);"""
-
-    def launch() -> Launch:
-        (grid, block, n), w = _line(random, 24), _size(random, 0, 10)
-        return Launch(grid, block, n, w, 4 * n + n // 32, n, w)  # One lane makes the last add.
-
-    return body, launch
-
-
-def two_passes(random: Random, t: str) -> Design:
-    body = f"""{t} sum = b[0];
-  for (int j = threadIdx.x; j < w; j += blockDim.x) sum += a[blockIdx.x * w + j];
-  for (int j = threadIdx.x; j < w; j += blockDim.x)
-    out[blockIdx.x * w + j] = sum * a[blockIdx.x * w + j];"""
-
-    def launch() -> Launch:
-        w = _size(random, 8, 17)
-        n = max(_size(random, 20, 26) // w, 1)
-        return Launch((n, 1), (256, 1), n, w, 2 * n * w, n * w, n * w, 1)
-
-    return body, launch
-
-
-def matrix_vector(random: Random, t: str) -> Design:
-    is_triangle = random.random() < 0.4
-    element = random.choice(("INDEX * n + j", "j * n + INDEX"))
-    body = f"""{t} sum = b[0];
-  for (int j = 0; j < {"INDEX" if is_triangle else "n"}; ++j) sum += a[{element}] * b[j];
-  out[INDEX] = sum;"""
-
-    def launch() -> Launch:
-        n, block = _size(random, 9, 13, 128), random.choice((32, 64, 128))
-        flop = n * (n - 1) if is_triangle else 2 * n * n
-        return Launch((n // block, 1), (block, 1), n, 0, flop, n * n, n, n)
-
-    return body, launch
-
-
-def product(random: Random, t: str) -> Design:
-    element = random.choice(("k * n + INDEX", "INDEX * w + k"))
-    body = f"""{t} sum = b[0];
-  for (int k = 0; k < w; ++k) sum += a[ROW * w + k] * b[{element}];
-  out[ROW * n + INDEX] = sum;"""
-
-    def launch() -> Launch:
-        (grid, block, n), w = _square(random, 11), _size(random, 4, 10)
-        return Launch(grid, block, n, w, 2 * n * n * w, n * w, n * n, n * w)
-
-    return body, launch
-
-
-def indexed(random: Random, t: str) -> Design:
-    forms = ("out[INDEX] = a[{}];", "out[{}] = a[INDEX];", "atomicAdd(out + {}, a[INDEX]);")
-
-    def launch() -> Launch:
-        grid, block, n = _line(random, 24)
-        return Launch(grid, block, n, 0, 0, n, n, indices=n)
-
-    return random.choice(forms).format("index[INDEX]"), launch
-
-
-def functions(random: Random, t: str) -> Design:
-    value = "float(a[INDEX])" if t == "half" else "a[INDEX]"
-    for name in random.choices(("exp", "log1p", "sqrt", "sin", "tanh", "erf"), k=3):
-        value = f"{name}({value})"
-
-    def launch() -> Launch:
-        grid, block, n = _line(random)
-        return Launch(grid, block, n, 0, None, n, n)
-
-    return f"out[INDEX] = {value};", launch
-
-
-KINDS = (
-    *(stream, grid_stride, strided, records, broadcast, transpose, tiled_transpose, stencil),
-    *(volume, tree_sum, shuffle_sum, two_passes, matrix_vector, product, indexed, functions),
-)
-
-
-def generate(launches: int, seed: int = 0, each: int = 6) -> list[Kernel]:
-    """The kinds take turns, until there are that many launches."""
+def generate(family: Family, seed: int = 0) -> list[Kernel]:
+    """The kinds take turns, until there are enough launches."""
     random, kernels = Random(seed), []
-    for number in range(math.ceil(launches / each)):
-        kind = KINDS[number % len(KINDS)]
+    for number in range(math.ceil(family.launches / family.each)):
+        kind = family.kinds[number % len(family.kinds)]
         type_name = random.choices(("float", "double", "half"), (4, 1, 1))[0]
-        if kind is shuffle_sum and type_name == "half":
-            type_name = "float"  # Contended atomics on single halves can take seconds.
+        if kind is source_computing.tensor_product:
+            type_name = "half"
+        elif type_name == "half" and kind.__name__ in WITHOUT_HALVES:
+            type_name = "float"
         body, launch = kind(random, type_name)
-        drawn = [launch() for _ in range(min(each, launches - number * each))]
-        kernels.append(Kernel(f"generated_{number}", kind.__name__, type_name, body, drawn))
+        drawn = [launch() for _ in range(min(family.each, family.launches - number * family.each))]
+        kernels.append(Kernel(f"{family.prefix}_{number}", kind.__name__, type_name, body, drawn))
     return kernels
 
 

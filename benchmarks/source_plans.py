@@ -1,10 +1,10 @@
 """Builds a folder of launches for `benchmarks.source_collect` to profile. It needs no GPU.
 
-    python -m benchmarks.source_plans FOLDER [--launches 3000] [--seed 0]
-    python -m benchmarks.source_plans FOLDER --hecbench CHECKOUT
+    python -m benchmarks.source_plans FOLDER [--family computing] [--launches 3000] [--seed 0]
+    python -m benchmarks.source_plans FOLDER --hecbench CHECKOUT [--real studied]
 
-The first takes generated kernels, and the second those in `source_real.csv`. The machine code is
-assembled from the PTX that `perfmodel kernel` reads.
+The first takes generated kernels, and the second those in `source_real_*.csv`. The machine code
+is assembled from the PTX that `perfmodel kernel` reads.
 """
 
 import argparse
@@ -31,8 +31,8 @@ from perfmodel.source.ptx import Variable
 from perfmodel.source.tables import read_launches
 
 PLAN = "plan.jsonl"  # For each launch, its row of the result and its line for the runner.
-REAL = Path(__file__).with_name("source_real.csv")
-LAUNCHES = 3000
+# The equations were developed beside the first set. The second was scored only afterwards.
+REAL_SETS = ("studied", "unseen")
 ELEMENT_BYTES = {"half": 2, "float": 4, "double": 8}
 
 Row = dict[str, Any]
@@ -55,9 +55,10 @@ def generated_rows(kernels: list[source_generator.Kernel]) -> Iterator[Row]:
             }
 
 
-def real_rows() -> Iterator[Row]:
+def real_rows(name: str) -> Iterator[Row]:
     """All of a launch's buffers have one type and size."""
-    for row in pd.read_csv(REAL, keep_default_na=False).to_dict("records"):
+    path = Path(__file__).with_name(f"source_real_{name}.csv")
+    for row in pd.read_csv(path, keep_default_na=False).to_dict("records"):
         size = row.pop("buffer_mb") << 20
         yield row | {"buffers": [f"{row['data']} {size}"]}
 
@@ -116,18 +117,22 @@ def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="A new one.")
     parser.add_argument("--gpu", default="h100", help="It serves all cards of this architecture.")
-    parser.add_argument("--launches", type=int, default=LAUNCHES)
+    parser.add_argument("--family", choices=source_generator.FAMILIES, default="moving")
+    parser.add_argument("--launches", type=int, help="By default all of the family's.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--hecbench", type=Path, help="A checkout of zjin-lcf/HeCBench.")
+    parser.add_argument("--real", choices=REAL_SETS, default="unseen")
     options = parser.parse_args(words)
     folder, arch = options.folder, find_gpu(options.gpu).arch
     if folder.exists() and any(folder.iterdir()):
         raise PerfmodelError(f"{folder} is not empty")
     folder.mkdir(parents=True, exist_ok=True)
     if options.hecbench:
-        build(options.hecbench / "src", list(real_rows()), arch, folder)
+        build(options.hecbench / "src", list(real_rows(options.real)), arch, folder)
     else:
-        kernels = source_generator.generate(options.launches, options.seed)
+        family = source_generator.FAMILIES[options.family]
+        family = family._replace(launches=options.launches or family.launches)
+        kernels = source_generator.generate(family, options.seed)
         (folder / "kernels.cu").write_text(source_generator.source(kernels))
         build(folder, list(generated_rows(kernels)), arch, folder)
 

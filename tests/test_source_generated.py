@@ -44,8 +44,10 @@ def check(kernels):
                 assert all(start <= low < high <= end for low, high in spans.values()), kernel.body
 
 
-def test_flop_are_right_and_addresses_stay_in_their_buffers():
-    check(source_generator.generate(2 * len(source_generator.KINDS), each=1))
+@pytest.mark.parametrize("name", source_generator.FAMILIES)
+def test_flop_are_right_and_addresses_stay_in_their_buffers(name):
+    family = source_generator.FAMILIES[name]
+    check(source_generator.generate(family._replace(launches=2 * len(family.kinds), each=1)))
 
 
 def pretend_a_gpu(folder, patch):
@@ -113,7 +115,8 @@ def test_arguments_as_the_runner_passes_them():
     assert list(source_plans.argument_words(program, launch, ["half 8"])) == expected
 
 
-def test_the_real_launches_are_thirty_kernels():
-    table = pd.DataFrame(source_plans.real_rows())
+@pytest.mark.parametrize("name", source_plans.REAL_SETS)
+def test_the_real_launches_are_thirty_kernels(name):
+    table = pd.DataFrame(source_plans.real_rows(name))
     assert len({launch.name for launch in read_launches(table)}) >= 30
     assert set(table["data"]) <= set(source_plans.ELEMENT_BYTES)
