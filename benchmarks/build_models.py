@@ -5,7 +5,6 @@
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -13,8 +12,6 @@ import pandas as pd
 import perfmodel
 from perfmodel import resources
 from perfmodel.backends.frameworks import FRAMEWORKS
-from perfmodel.core.operation import SPARSE
-from perfmodel.training.carrying import with_base
 
 OURS = {"h100": "h200", "h200": "h100"}  # Each with its sibling.
 PUBLIC = {
@@ -75,19 +72,6 @@ def public_rows(gpu: str, folder: Path) -> list[pd.DataFrame]:
     return [library_rows(gpu, folder, PUBLIC[gpu]), *quantised]
 
 
-def with_sparse_products(model: perfmodel.Model) -> perfmodel.Model:
-    """Only the H200 has rows of them. The H100 gets their model as a transferred one."""
-    if model.gpu.name == "h200":
-        return model
-    rows = perfmodel.read_table(resources.DATASETS / "h200" / "kinds.parquet")
-    sparse = perfmodel.train(rows[rows["sparsity"] == SPARSE])
-    merged = with_base(model.fitted, sparse.fitted)
-    # The chip is the same, so the interval carries over too.
-    *own, transferred = merged.parts
-    transferred = replace(transferred, interval=sparse.fitted.parts[0].interval)
-    return perfmodel.Model(replace(merged, parts=[*own, transferred]))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gpus", nargs="*", help="default: all that there is data for")
@@ -96,7 +80,7 @@ def main() -> None:
     for gpu in arguments.gpus or [*OURS, *([*PUBLIC, *CHIPS] if arguments.public else ())]:
         if gpu in OURS:
             own, sibling = resources.DATASETS / gpu, resources.DATASETS / OURS[gpu]
-            model = with_sparse_products(perfmodel.train(own, sibling=sibling))
+            model = perfmodel.train(own, sibling=sibling)
         else:
             model = perfmodel.train(public_rows(gpu, arguments.public))
         model.save(resources.MODELS / f"{gpu}.model")

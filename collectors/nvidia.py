@@ -51,7 +51,7 @@ class NvidiaCollector:
         self._description = description
         self._pool = Pool()
         self._sets: dict[tuple[Any, ...], AnySets] = {}  # The last job's, by what they are for.
-        self._is_warm = False
+        self._is_warm = self._has_run_sparse = False
         self._conditions: tuple[float, Row] = (0.0, {})
 
     def device(self) -> dict[str, Any]:
@@ -123,12 +123,16 @@ class NvidiaCollector:
         idle = {"idle_power_w": self._idle_power_w} if job.mode == "energy" else {}
         if job.mode == "energy" and not self._is_warm:
             self._warm_up()
+        is_sparse = bool(job.problem.operation.sparsity)
+        state = {"after_sparse": 1} if self._has_run_sparse and not is_sparse else {}
+        self._has_run_sparse |= is_sparse
         sets = self.sets(job, **request.get("layer", {}))
         launcher = import_module(f"collectors.{job.kernel.backend}").launcher(job, library)
         if job.mode == "counters":
             return profiled.launch_once(launcher, sets, label)
         timing = self.timer.measure(launcher, sets, job.context)
-        row = {"status": "ok", **timing, **launcher.columns, **self._recent_conditions(), **idle}
+        row = {"status": "ok", **timing, **launcher.columns, **self._recent_conditions()}
+        row |= idle | state
         if job.mode == "energy":
             clock_mhz = self.sensor.conditions()["sm_mhz"]
             row |= sustained.measure(

@@ -22,10 +22,10 @@ RENAMED_COLUMNS = (*PREDICT_COLUMNS, *MEASURED_COLUMNS, *COUNTER_COLUMNS, "statu
 RECORDED_COLUMNS = (
     "mode", "reason", "kernel_name", "spread", "launches", "check_error", "verified", "winner",
     "sm_mhz", "temperature_c", "throttle", "idle_power_w", "power_limit_w", "steady", "window_s",
-    "gpu_name", "board", "measured_at", "row_id", "credit", "planned_solution", "profiled_us",
-    "dram_read_bytes", "dram_write_bytes", "smem_bytes", "registers", "occupancy", "blocks_per_sm",
-    "library_version", "driver_version", "cuda_version", "torch_version", "cublas_version",
-    "cutlass_version", "nvcc_version", "triton_version",
+    "after_sparse", "gpu_name", "board", "measured_at", "row_id", "credit", "planned_solution",
+    "profiled_us", "dram_read_bytes", "dram_write_bytes", "smem_bytes", "registers", "occupancy",
+    "blocks_per_sm", "library_version", "driver_version", "cuda_version", "torch_version",
+    "cublas_version", "cutlass_version", "nvcc_version", "triton_version",
 )  # fmt: skip
 
 TIME_UNITS = {

@@ -110,6 +110,7 @@ def estimate(p: Problems, grid: Grid, gpu: Machine, c: Constants) -> Estimate:
         "filled_n": real_n / grid.tile_n,
         "k_twos": twos(p.k),
         "n_twos": twos(p.n),
+        "m_twos": twos(p.m),
     }
     return Estimate(
         time_us=time_us,

@@ -37,6 +37,7 @@ OF_THE_BOARD = (
     *("base", "at_limit", "dram_pj_per_byte"),
     *("activity_exponent", "sustained_ratio", "slowdown"),
 )
+JOULE_CONSTANTS = ("at_peak_rate", "smem_pj_per_byte", "l2_pj_per_byte", "dram_pj_per_byte")
 _KNEE = 20  # How sharply demand turns into the limit.
 
 

@@ -12,6 +12,7 @@ from perfmodel.physics.quantities import Constant, Constants, Estimate, Kernels,
 CONSTANTS = fixed_tiles.CONSTANTS | {
     "split_us": Constant(8.0, 0.05, 100),
     "slice_us": Constant(0.02, 1e-4, 10),
+    "turn_us": Constant(6.0, 0.05, 100),
     "evenness": Constant(0.5, 0.01, 1),
     "expert_us": Constant(0.005, 1e-5, 1),
     # The call's second kernel, against its first.
@@ -71,11 +72,17 @@ def grouped(p: Problems, k: Kernels, gpu: Machine, c: Constants) -> Estimate:
 
 
 def sparse(p: Problems, k: Kernels, gpu: Machine, c: Constants) -> Estimate:
-    """cuSPARSELt's first algorithm. On a long k, idle SMs take slices of the tiles."""
+    """cuSPARSELt's first algorithm. On a long k, idle SMs take slices of the tiles.
+
+    A few slices add up in turn. Many go to a second kernel.
+    """
     grid = Grid.of(p, 256, 128, 64)
     tiles = grid.tiles(p)
-    deep = p.k > 11_000
-    split = np.where(deep, np.maximum(np.minimum(np.floor(gpu.sm_count / tiles), 16), 1), 1)
-    extra_us = (split > 1) * (c["split_us"] + c["slice_us"] * split * tiles)
+    deep, has_many = p.k > 8500, (p.k > 9700) * (tiles <= 14)
+    most = np.where(has_many, 16, np.where(deep, np.maximum(np.floor(p.k / 8000), 2), 1))
+    split = np.maximum(np.minimum(np.floor(gpu.sm_count / tiles), most), 1)
+    extra_us = np.where(
+        has_many, c["split_us"] + c["slice_us"] * split * tiles, (split - 1) * c["turn_us"]
+    )
     grid = grid._replace(split=split, extra_us=extra_us, evenness=deep * c["evenness"])
     return fixed_tiles.estimate(p, grid, gpu, c)

@@ -13,7 +13,7 @@ from perfmodel.physics.common import roofline_us
 from perfmodel.physics.equations import Equations, named, under
 from perfmodel.physics.families import as_estimate, flattened
 from perfmodel.physics.hopper.counters import Counters
-from perfmodel.physics.power import Load
+from perfmodel.physics.power import JOULE_CONSTANTS, Load
 from perfmodel.physics.quantities import Estimate, Kernels, Machine, Problems
 from perfmodel.physics.tracing import Array
 from perfmodel.predictor.coverage import Coverage, Range
@@ -78,9 +78,14 @@ class PowerModel:
         constants = self.physics.constants | {name: value}
         return replace(self, physics=replace(self.physics, constants=constants))
 
-    def on_board(self, extra_base: Array) -> "PowerModel":
-        """For a board that draws this share of the limit more, whatever it runs."""
-        return self.with_constant("base", self.physics.constants["base"] + extra_base)
+    def on_board(self, extra_base: Array, factor: Array) -> "PowerModel":
+        """For a board that draws this share of the limit more, and all that times `factor`."""
+        c = dict(self.physics.constants)
+        c["base"] = (c["base"] + extra_base) * factor
+        c["busy_sms"] = c["busy_sms"] * factor
+        for name in JOULE_CONSTANTS:
+            c[name] = c[name] * factor ** (1 / c["activity_exponent"])
+        return replace(self, physics=replace(self.physics, constants=c))
 
     def uncorrected(
         self, p: Problems, k: Kernels, e: Estimate, runtime_us: Array, gpu: Machine

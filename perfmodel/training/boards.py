@@ -15,15 +15,20 @@ from perfmodel.training.samples import Samples
 _LOADED_PER_IDLE = 2.2
 # An idle power further than this share of the limit from the others was read in another state.
 _MOST_IDLE_GAP = 0.04
+# Power in a process that has run a 2:4 product, against a fresh one: see docs/measuring.md.
+_AFTER_SPARSE = 1.1
 
 
 def with_boards(parts: list[Samples]) -> list[Samples]:
-    """Gives each row its `extra_base`. A row with no sound idle power is of the mean board."""
+    """Gives each row its `extra_base`. A board with no sound idle power is the mean board."""
     shares = [_idle_share(samples) for samples in parts]
     if all(share.isna().all() for share in shares):
         return parts
     idle = pd.concat(shares, keys=range(len(parts)))
     idle = idle.where((idle - idle.median()).abs() < _MOST_IDLE_GAP)
+    boards = pd.concat([samples.frame["board"] for samples in parts], keys=range(len(parts)))
+    has_power = np.concatenate([samples.has_power for samples in parts])
+    idle = idle.fillna(idle.groupby(boards).transform("mean")).where(has_power)
     extra = (_LOADED_PER_IDLE * (idle - idle.mean())).fillna(0)
     return [
         replace(samples, frame=samples.frame.assign(extra_base=extra[i]))
@@ -37,6 +42,8 @@ def _idle_share(samples: Samples) -> pd.Series:
     return idle_w.where(samples.has_power) / samples.gpu.power_limit_w
 
 
-def extra_base(samples: Samples) -> np.ndarray:
-    """What each row's board draws beyond the mean board, as a share of the limit."""
-    return samples.frame.reindex(columns=["extra_base"], fill_value=0.0)["extra_base"].to_numpy()
+def conditions(samples: Samples) -> dict[str, np.ndarray]:
+    """Each row's arguments for `PowerModel.on_board`."""
+    extra_base = samples.frame.reindex(columns=["extra_base"], fill_value=0.0)["extra_base"]
+    factor = np.where(samples.is_after_sparse, _AFTER_SPARSE, 1)
+    return {"extra_base": extra_base.to_numpy(), "factor": factor}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from perfmodel.physics.tracing import Array
 from perfmodel.predictor.coverage import Range
 from perfmodel.predictor.part import MEASURED, CounterModel, Part, Physics, PowerModel
 from perfmodel.predictor.trees import OWN_CARD, Trees
-from perfmodel.training.boards import extra_base
+from perfmodel.training.boards import conditions
 from perfmodel.training.covering import coverages
 from perfmodel.training.learners import Learner
 from perfmodel.training.samples import Samples
@@ -27,6 +27,20 @@ _LOOSE, _LENT, _OF_THE_BOARD, _FIXED = 0.02, 0.05, 0.3, 100.0
 _MIN_TREE_SHAPES = 15
 _SIBLING_WEIGHT = 0.5
 _MAX_COUNTER_CORRECTION = 0.15
+
+
+class _Fit(NamedTuple):
+    """Fitted physics, and what trees learn from: its errors of each output, and its features."""
+
+    physics: Physics
+    errors: list[np.ndarray]
+    features: dict[str, np.ndarray]
+
+    def with_sibling(self, theirs: "_Fit") -> "_Fit":
+        errors = [np.concatenate(pair) for pair in zip(self.errors, theirs.errors, strict=True)]
+        features = {n: np.concatenate([x, theirs.features[n]]) for n, x in self.features.items()}
+        features[OWN_CARD] = np.repeat([1.0, 0.0], [len(self.errors[0]), len(theirs.errors[0])])
+        return _Fit(self.physics, errors, features)
 
 
 def fit_physics(
@@ -98,7 +112,9 @@ def fit_runtime(
     names = list(dict.fromkeys([*(inherited.names if inherited else ()), *features]))
     if sibling is not None and (sibling := sibling[sibling.has_runtime]).shape_count:
         names.append(OWN_CARD)
-    x, y, weight = _lessons(samples, features | {OWN_CARD: 1.0}, names)
+    # The trees may tell the slower rows from those of the card's usual state, which they predict.
+    own_card = np.where(samples.is_after_sparse, 0.5, 1.0)
+    x, y, weight = _lessons(samples, features | {OWN_CARD: own_card}, names)
     if sibling is not None and len(sibling):
         theirs = features_of(_with_physics(sibling, None, False), sibling) | {OWN_CARD: 0.0}
         more_x, more_y, more_weight = _lessons(sibling, theirs, names)
@@ -173,25 +189,21 @@ def fit_power(
     """
     lent = samples.lent_power
     start = lent or base
-    physics, errors, features = _power_physics(
+    own = _power_physics(
         part, samples, start.physics.constants if start else None, _stiffness(lent)
     )
     if lent and lent.coverage:
-        return replace(lent, physics=physics)
+        return replace(lent, physics=own.physics)
     if sibling is not None and len(theirs := sibling[sibling.has_power & sibling.has_runtime]):
-        _, more_errors, more = _power_physics(part, theirs, physics.constants, _LOOSE)
-        errors = [np.concatenate(pair) for pair in zip(errors, more_errors, strict=True)]
-        features = {name: np.concatenate([x, more[name]]) for name, x in features.items()}
-        features[OWN_CARD] = np.repeat([1.0, 0.0], [len(samples), len(theirs)])
-    power_trees, time_trees = _grown(learner, features, errors)
-    return PowerModel(physics, [], power_trees, time_trees)
+        own = own.with_sibling(_power_physics(part, theirs, own.physics.constants, _LOOSE))
+    power_trees, time_trees = _grown(learner, own.features, own.errors)
+    return PowerModel(own.physics, [], power_trees, time_trees)
 
 
 def fit_power_physics(samples: Samples) -> PowerModel:
     """With no trees, for lending."""
     part = _with_physics(samples[samples.has_runtime], None, False)
-    physics, *_ = _power_physics(part, samples[samples.has_power], None, _LOOSE)
-    return PowerModel(physics, [])
+    return PowerModel(_power_physics(part, samples[samples.has_power], None, _LOOSE).physics, [])
 
 
 def _stiffness(lent: PowerModel | None) -> float | np.ndarray:
@@ -206,27 +218,40 @@ def _stiffness(lent: PowerModel | None) -> float | np.ndarray:
 
 def _power_physics(
     part: Part, samples: Samples, prior: Constants | None, stiffness: float | np.ndarray
-) -> tuple[Physics, list[np.ndarray], dict[str, np.ndarray]]:
+) -> _Fit:
     def predicted(p: Problems, k: Kernels, gpu: Machine) -> dict[str, Array]:
         return {"time": part.runtime_us(p, part.estimate(p, k, gpu), gpu, 1.0)}
 
     def errors_and_features(
         physics: Physics, p: Problems, k: Kernels, gpu: Machine, **measured: Array
     ) -> tuple[dict[str, Array], dict[str, Array]]:
-        e, model = part.estimate(p, k, gpu), PowerModel(physics, []).on_board(measured["extra"])
-        load, features = model.uncorrected(p, k, e, measured["burst_us"], gpu)
+        model = PowerModel(physics, []).on_board(measured["extra_base"], measured["factor"])
+        load, features = model.uncorrected(
+            p, k, part.estimate(p, k, gpu), measured["burst_us"], gpu
+        )
         return {name: np.log(measured[name] / getattr(load, name)) for name in targets}, features
 
     targets = {name: samples.column(name) for name in ("power_w", "sustained_us")}
     burst_us = np.where(
         samples.has_runtime, samples.runtime_us, samples.evaluate(predicted)["time"]
     )
-    columns = targets | {"burst_us": burst_us, "extra": extra_base(samples)}
+    columns = targets | {"burst_us": burst_us} | conditions(samples)
     equations = families.power_equations()
     return _fit_with_features(equations, samples, errors_and_features, prior, columns, stiffness)
 
 
-def fit_counters(part: Part, samples: Samples, learner: Learner) -> CounterModel:
+def fit_counters(
+    part: Part, samples: Samples, learner: Learner, sibling: Samples | None = None
+) -> CounterModel:
+    own = _counter_physics(part, samples)
+    if sibling is not None and sibling.has_counters.any():
+        own = own.with_sibling(_counter_physics(part, sibling[sibling.has_counters]))
+    # Large misses come from blocks that drift apart by chance, and teach nothing about others.
+    clipped = [np.clip(y, -_MAX_COUNTER_CORRECTION, _MAX_COUNTER_CORRECTION) for y in own.errors]
+    return CounterModel(own.physics, _grown(learner, own.features, clipped), coverages(samples))
+
+
+def _counter_physics(part: Part, samples: Samples) -> _Fit:
     def errors_and_features(
         physics: Physics, p: Problems, k: Kernels, gpu: Machine, **measured: Array
     ) -> tuple[dict[str, Array], dict[str, Array]]:
@@ -237,12 +262,7 @@ def fit_counters(part: Part, samples: Samples, learner: Learner) -> CounterModel
 
     targets = {name: samples.column(name) for name in Counters._fields}
     equations = families.counter_equations()
-    physics, errors, features = _fit_with_features(
-        equations, samples, errors_and_features, None, targets
-    )
-    # Large misses come from blocks that drift apart by chance, and teach nothing about others.
-    clipped = [np.clip(y, -_MAX_COUNTER_CORRECTION, _MAX_COUNTER_CORRECTION) for y in errors]
-    return CounterModel(physics, _grown(learner, features, clipped), coverages(samples))
+    return _fit_with_features(equations, samples, errors_and_features, None, targets)
 
 
 def _fit_with_features(
@@ -252,14 +272,14 @@ def _fit_with_features(
     prior: Constants | None,
     columns: dict[str, np.ndarray],
     stiffness: float | np.ndarray = _LOOSE,
-) -> tuple[Physics, list[np.ndarray], dict[str, np.ndarray]]:
-    """`trace` gives errors and features. Returns the physics, and both as they then are."""
+) -> _Fit:
+    """`trace` gives errors and features."""
     physics = fit_physics(
         equations, samples, lambda *a, **more: trace(*a, **more)[0], prior, stiffness, **columns
     )
     errors = samples.evaluate(lambda *a, **more: trace(physics, *a, **more)[0], **columns)
     features = samples.evaluate(lambda *a, **more: trace(physics, *a, **more)[1], **columns)
-    return physics, list(errors.values()), features
+    return _Fit(physics, list(errors.values()), features)
 
 
 def _grown(

@@ -28,7 +28,7 @@ from perfmodel.predictor.part import PowerModel
 _KEPT = (
     *schema.MEASURED_COLUMNS,
     *schema.COUNTER_COLUMNS,
-    *("credit", "library_version", "winner", "idle_power_w"),
+    *("credit", "library_version", "winner", "idle_power_w", "board", "after_sparse"),
 )
 _QUESTION = [*SIZE_COLUMNS, *OPERATION_COLUMNS, "context"]
 _UNSOUND = "thermal|brake|hardware_slowdown"
@@ -89,6 +89,11 @@ class Samples:
     @property
     def has_power(self) -> np.ndarray:
         return ~np.isnan(self.column("power_w"))
+
+    @property
+    def is_after_sparse(self) -> np.ndarray:
+        """Once a process has run a 2:4 product, the GPU draws more and is a little slower."""
+        return (self.frame["after_sparse"] == 1).to_numpy(bool, na_value=False)
 
     @property
     def has_counters(self) -> np.ndarray:

@@ -13,7 +13,7 @@ from perfmodel.physics.tracing import Array
 from perfmodel.predictor.coverage import Range
 from perfmodel.predictor.part import Cut, Part, PowerModel
 from perfmodel.training import fitting
-from perfmodel.training.boards import extra_base
+from perfmodel.training.boards import conditions
 from perfmodel.training.calibration import Calibration, calibrate, measured_cuts
 from perfmodel.training.covering import carried_over, coverages
 from perfmodel.training.learners import Learner, boosted
@@ -79,7 +79,8 @@ def _with_extras(part: Part, samples: Samples, method: Method, of: Samples) -> P
     if _enough(of, of.has_power, MIN_LENT_POWER_ROWS if of.lent_power else MIN_POWER_ROWS):
         part = replace(part, power=method.power(part, samples))
     if of.key[1] == "hopper" and _enough(of, of.has_counters, MIN_COUNTER_ROWS):
-        counters = fitting.fit_counters(part, samples[samples.has_counters], method.learner)
+        rows = samples[samples.has_counters]
+        counters = fitting.fit_counters(part, rows, method.learner, method.sibling)
         part = replace(part, counters=counters)
     return part
 
@@ -92,15 +93,15 @@ def trace_runtime(part: Part, p: Problems, k: Kernels, gpu: Machine) -> dict[str
 
 
 def _trace_extras(
-    part: Part, p: Problems, k: Kernels, gpu: Machine, extra: Array
+    part: Part, p: Problems, k: Kernels, gpu: Machine, **board: Array
 ) -> dict[str, Array]:
-    """Power is for each row's own board, which draws `extra` more than the model's."""
+    """Power is for each row's own board, in the state that it was in."""
     e, trust = part.estimate(p, k, gpu), part.trust(p)
     outputs = part.counters.count(p, k, e, gpu, trust)._asdict() if part.counters else {}
     for prefix, weight in (("", trust), ("plain ", 0.0)) if part.power else ():
         assert part.power is not None
         burst_us = part.runtime_us(p, e, gpu, trust)
-        load = part.power.on_board(extra).load(p, k, e, burst_us, gpu, weight)
+        load = part.power.on_board(**board).load(p, k, e, burst_us, gpu, weight)
         outputs |= {f"{prefix}power": load.power_w, f"{prefix}sustained": load.sustained_us}
     return outputs
 
@@ -116,8 +117,8 @@ def cross_validate(samples: Samples, method: Method, on_fold: Callable[[], None]
         has_extras = (samples.has_power | samples.has_counters) & bool(part.power or part.counters)
         results = [(rows, samples[rows].evaluate(partial(trace_runtime, part)))]
         if (some := rows & has_extras).any():
-            extra = extra_base(samples)[some]
-            results += [(some, samples[some].evaluate(partial(_trace_extras, part), extra=extra))]
+            board = conditions(samples[some])
+            results += [(some, samples[some].evaluate(partial(_trace_extras, part), **board))]
         for some, columns in results:
             for name, values in columns.items():
                 out.setdefault(name, np.full(len(samples), np.nan))[some] = values

@@ -20,11 +20,14 @@ CONSTANTS = {
     "capacity_sharpness": Constant(5, 1, 12),
     "output_pressure": Constant(2, 0.05, 8),
     "read_pressure": Constant(0.7, 0.01, 4),
-    "drift": Constant(0.03, 0.001, 1),
-    "drift_rounds": Constant(0.6, 0.01, 2),
-    "drift_depth": Constant(0.7, 0.01, 2),
-    "drift_crowd": Constant(0.7, 0.01, 2),
-    "drift_kept": Constant(0.05, 0.001, 2),
+    "drift": Constant(0.06, 0.001, 1),
+    "drift_growth": Constant(0.7, 0.05, 2),
+    "drift_split_line": Constant(1.5, 0.2, 10),
+    "drift_pingpong": Constant(1.2, 0.2, 10),
+    "drift_room": Constant(0.5, 0.01, 20),
+    "drift_sharpness": Constant(1.5, 0.5, 6),
+    "drift_crowd": Constant(0.7, 0.01, 1.5),
+    "drift_kept": Constant(1, 0.001, 8),
     "drift_skewed": Constant(0.06, 0.001, 1),
     "merging_sms": Constant(5, 1, 32),
     "merging_spread": Constant(0.4, 0.01, 1),
@@ -113,10 +116,17 @@ def _dram_reads(p: Problems, k: Kernels, g: Grid, gpu: Machine, c: Constants) ->
     wave = (kept + (streamed + c["output_pressure"] * p.d_bytes) / g.passes) / p.batch
     lost = _overflow(wave, c["kept_capacity"], gpu, c)
     # Blocks that share a load drift apart, until L2 has dropped it before the last one asks.
-    drift = c["drift"] * g.rounds ** c["drift_rounds"] * (p.k / 4096) ** c["drift_depth"]
-    drift = np.minimum(drift * g.sharers ** -c["drift_crowd"] + c["drift_skewed"] * g.skewed, 1)
-    shared_loads = streamed * (g.sharers - 1) + c["drift_kept"] * kept * (g.bands - g.passes)
-    drifted = drift * _overflow(wave, c["drift_capacity"], gpu, c) * shared_loads
+    # The gap grows with all that a block has loaded, and L2's spare room makes up for some.
+    loaded = g.rounds * p.k * (k.tile_m + k.tile_n) * p.in_bytes
+    gap = c["drift"] * (loaded / 2**20) ** c["drift_growth"]
+    gap = gap * np.where(p.input_alignment < 128, c["drift_split_line"], 1)
+    gap = gap * np.where(k.pingpong, c["drift_pingpong"], 1)
+    room = c["drift_room"] + 1 - _overflow(wave, c["drift_capacity"], gpu, c)
+    drift = 1 / (1 + (room / (gap + c["drift_skewed"] * g.skewed)) ** c["drift_sharpness"])
+    # A line's readers fall into a few groups, each of which fetches it.
+    again = streamed * (g.sharers ** c["drift_crowd"] - 1)
+    groups = np.maximum(g.bands / g.passes, 1) ** c["drift_crowd"]
+    drifted = drift * (again + c["drift_kept"] * kept * g.passes * (groups - 1))
     code = c["code_bytes"] + c["stream_k_code_bytes"] * k.stream_k
     total = code + (p.a_bytes + p.b_bytes) + lost * kept * (g.passes - 1) + drifted
     return Reads(total, wave, lost, drifted)
