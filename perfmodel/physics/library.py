@@ -146,6 +146,7 @@ def _features(
     tiles_m, tiles_n = np.ceil(p.m / 128), np.ceil(p.n / 128)
     waves_128 = tiles_m * tiles_n * p.batch / gpu.sm_count
     waves_256 = tiles_m * np.ceil(p.n / 256) * p.batch / gpu.sm_count
+    a_is_larger = p.a_bytes > p.b_bytes
     return common.problem_features(p) | {
         "time_us": time_us,
         "area": work.area,
@@ -153,6 +154,10 @@ def _features(
         "waves": work.per_sm,
         "alignment": p.alignment,
         "input_alignment": p.input_alignment,
+        "larger_alignment": np.where(a_is_larger, p.a_alignment, p.b_alignment),
+        "smaller_alignment": np.where(a_is_larger, p.b_alignment, p.a_alignment),
+        "larger_along_k": np.where(a_is_larger, p.a_row_major, 1 - p.b_row_major),
+        "layout": 2 * p.a_row_major + p.b_row_major,
         "variant": k.variant,
         "waves_128": waves_128,
         "filled_128": waves_128 / np.ceil(waves_128),

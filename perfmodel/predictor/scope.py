@@ -108,8 +108,9 @@ class Scope:
     @cached_property
     def in_burst(self) -> Traced:
         """Power is measured back to back, and counters on a cold cache. Both follow a burst."""
-        t = self.traced
-        if not any(coverage.context == BURST for coverage in self.part.coverage):
+        t, power = self.traced, self.part.power
+        energy_rows = power.coverage if power and not power.measured_on else []
+        if not any(coverage.context == BURST for coverage in self.part.coverage + energy_rows):
             return t
         p = t.p._replace(in_program=0.0)
         return t._replace(p=p, e=self.part.estimate(p, t.k, t.gpu))

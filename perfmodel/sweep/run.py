@@ -81,7 +81,7 @@ def run_sweep(
         keep_beside(gpu, output)
         jobs = completed(jobs, gpu)
         pending = store.pending(jobs, options.retry_failed)
-        # After a 2:4 product the GPU draws more and runs slower, until the worker ends.
+        # After a 2:4 product an H200 draws more and runs slower, until the worker ends.
         pending.sort(key=lambda job: bool(job.problem.operation.sparsity))
         libraries = build_kernels(pending, gpu, options, progress)
         compile_ahead(pending, gpu, options.build_jobs, progress)

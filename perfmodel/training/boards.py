@@ -15,8 +15,8 @@ from perfmodel.training.samples import Samples
 _LOADED_PER_IDLE = 2.2
 # An idle power further than this share of the limit from the others was read in another state.
 _MOST_IDLE_GAP = 0.04
-# Power in a process that has run a 2:4 product, against a fresh one: see docs/measuring.md.
-_AFTER_SPARSE = 1.1
+# Power in a process that has run a 2:4 product, against a fresh one. Our H100s showed no change.
+_AFTER_SPARSE = {"h200": 1.1}
 
 
 def with_boards(parts: list[Samples]) -> list[Samples]:
@@ -42,8 +42,14 @@ def _idle_share(samples: Samples) -> pd.Series:
     return idle_w.where(samples.has_power) / samples.gpu.power_limit_w
 
 
+def is_disturbed(samples: Samples) -> np.ndarray:
+    """The rows on which an earlier 2:4 product made the GPU draw more, and run a little slower."""
+    is_after_sparse = (samples.frame["after_sparse"] == 1).to_numpy(bool, na_value=False)
+    return is_after_sparse & (samples.gpu.name in _AFTER_SPARSE)
+
+
 def conditions(samples: Samples) -> dict[str, np.ndarray]:
     """Each row's arguments for `PowerModel.on_board`."""
     extra_base = samples.frame.reindex(columns=["extra_base"], fill_value=0.0)["extra_base"]
-    factor = np.where(samples.is_after_sparse, _AFTER_SPARSE, 1)
+    factor = np.where(is_disturbed(samples), _AFTER_SPARSE.get(samples.gpu.name, 1), 1)
     return {"extra_base": extra_base.to_numpy(), "factor": factor}

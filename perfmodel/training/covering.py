@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from perfmodel import backends
+from perfmodel.core.context import BURST
 from perfmodel.core.operation import KIND_COLUMNS, Operation
 from perfmodel.predictor.coverage import FAST_ALIGNMENT_BYTES, Coverage, Errors, Range, find
 from perfmodel.training.samples import Samples
@@ -42,6 +43,15 @@ def coverages(
             )
         )
     return found
+
+
+def vouching_for_time(samples: Samples) -> Samples:
+    """Energy rows are bursts, each of another kernel. Alone they cannot rank kernels there."""
+    timed = ~samples.has_power
+    has_other_bursts = (timed & (samples.column("context") == BURST)).any()
+    if len(samples.kernels) == 1 or has_other_bursts or not timed.any():
+        return samples
+    return samples[timed]
 
 
 def _coverage(rows: Samples, operation: Operation, context: Any) -> Coverage:

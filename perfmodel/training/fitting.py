@@ -14,7 +14,7 @@ from perfmodel.physics.tracing import Array
 from perfmodel.predictor.coverage import Range
 from perfmodel.predictor.part import MEASURED, CounterModel, Part, Physics, PowerModel
 from perfmodel.predictor.trees import OWN_CARD, Trees
-from perfmodel.training.boards import conditions
+from perfmodel.training.boards import conditions, is_disturbed
 from perfmodel.training.covering import coverages
 from perfmodel.training.learners import Learner
 from perfmodel.training.samples import Samples
@@ -113,7 +113,7 @@ def fit_runtime(
     if sibling is not None and (sibling := sibling[sibling.has_runtime]).shape_count:
         names.append(OWN_CARD)
     # The trees may tell the slower rows from those of the card's usual state, which they predict.
-    own_card = np.where(samples.is_after_sparse, 0.5, 1.0)
+    own_card = np.where(is_disturbed(samples), 0.5, 1.0)
     x, y, weight = _lessons(samples, features | {OWN_CARD: own_card}, names)
     if sibling is not None and len(sibling):
         theirs = features_of(_with_physics(sibling, None, False), sibling) | {OWN_CARD: 0.0}

@@ -91,11 +91,6 @@ class Samples:
         return ~np.isnan(self.column("power_w"))
 
     @property
-    def is_after_sparse(self) -> np.ndarray:
-        """Once a process has run a 2:4 product, the GPU draws more and is a little slower."""
-        return (self.frame["after_sparse"] == 1).to_numpy(bool, na_value=False)
-
-    @property
     def has_counters(self) -> np.ndarray:
         return (self.frame[list(schema.COUNTER_COLUMNS)] > 0).all(axis=1).to_numpy()
 

@@ -15,7 +15,7 @@ from perfmodel.predictor.part import Cut, Part, PowerModel
 from perfmodel.training import fitting
 from perfmodel.training.boards import conditions
 from perfmodel.training.calibration import Calibration, calibrate, measured_cuts
-from perfmodel.training.covering import carried_over, coverages
+from perfmodel.training.covering import carried_over, coverages, vouching_for_time
 from perfmodel.training.learners import Learner, boosted
 from perfmodel.training.samples import Samples
 
@@ -164,7 +164,7 @@ def final_part(samples: Samples, method: Method, validation: Validation) -> Part
     part = method.runtime(samples)
     part = replace(
         part,
-        coverage=coverages(samples, validation.calibration.errors),
+        coverage=coverages(vouching_for_time(samples), validation.calibration.errors),
         interval=validation.calibration.interval,
         cuts=validation.cuts,
         trees=part.trees if validation.keep_runtime_trees else None,
