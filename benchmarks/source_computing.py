@@ -33,10 +33,10 @@ def polynomial(random: Random, t: str) -> Design:
 
 def roots(random: Random, t: str) -> Design:
     one = f"{t}(1)"
-    steps = ("sqrt(x + y)", f"y / (x + {one})", f"{one} / (x + y)", "rsqrt(x + y)", "exp(-x)")
-    steps += (f"log(x + {t}(2))", "cos(x)", "tanh(x + y)", f"pow(x + {one}, y)", "atan2(x, y)")
+    steps = ["sqrt(x + y)", f"y / (x + {one})", f"{one} / (x + y)", "rsqrt(x + y)", "exp(-x)"]
+    steps += [f"log(x + {t}(2))", "cos(x)", "tanh(x + y)", f"pow(x + {one}, y)", "atan2(x, y)"]
     if t == "float":
-        steps += ("__expf(-x)", "__sinf(x + y)", "__fdividef(y, x + 1)")
+        steps += ["__expf(-x)", "__sinf(x + y)", "__fdividef(y, x + 1)"]
     chosen = "".join(f" x = {step};" for step in random.sample(steps, random.randint(1, 3)))
     body = f"""{t} x = a[INDEX], y = b[INDEX] / 2 + {t}(0.25);
   for (int step = 0; step < w; ++step) {{{chosen} }}
@@ -51,8 +51,8 @@ def roots(random: Random, t: str) -> Design:
 
 def options(random: Random, t: str) -> Design:
     """Long straight code with a few inputs and outputs, as in pricing or an optimiser's step."""
-    forms = ("sqrt(x * x + y)", "x / (y + 1)", "exp(-x * y)", "log(x * x + y + 1)", "x * y + x")
-    forms += ("fmax(x, y) * x", "erf(x - y) + 1", "x * (1 - y) + y * y")
+    forms = ["sqrt(x * x + y)", "x / (y + 1)", "exp(-x * y)", "log(x * x + y + 1)", "x * y + x"]
+    forms += ["fmax(x, y) * x", "erf(x - y) + 1", "x * (1 - y) + y * y"]
     lines = [f"{'xy'[i % 2]} = {random.choice(forms)};" for i in range(size(random, 1, 5))]
     outputs = random.randint(1, 3)
     lines += [f"out[{i} * n + INDEX] = x * {i + 2} + y;" for i in range(outputs)]
@@ -67,8 +67,8 @@ def options(random: Random, t: str) -> Design:
 
 def hashing(random: Random, t: str) -> Design:
     word = random.choice(("unsigned", "unsigned", "unsigned long long"))
-    steps = ("h = h * 1664525 + 1013904223;", "h ^= h >> 13; h ^= h << 7;", "h += h % 1009;")
-    steps += ("h += __popc(h);", "h += h / (n + step);", "h = (h << 5 | h >> 27) + step;")
+    steps = ["h = h * 1664525 + 1013904223;", "h ^= h >> 13; h ^= h << 7;", "h += h % 1009;"]
+    steps += ["h += __popc(h);", "h += h / (n + step);", "h = (h << 5 | h >> 27) + step;"]
     body = f"""{word} h = INDEX;
   for (int step = 0; step < w; ++step) {{ {" ".join(random.sample(steps, 3))} }}
   out[INDEX] = {t}(int(h & 1023));"""

@@ -37,7 +37,8 @@ from perfmodel.source.tables import read_launches
 
 TABLES = Path(__file__).with_name("kernels")
 HEADER = "# Written by `python -m benchmarks.source_fit`.\n"
-OF_A_CARD = ("launch_us", "launch_l2_bytes", "growing_l2_bytes", "launch_missed_bytes", "l2_store")
+OF_A_CARD = ["launch_us", "launch_l2_bytes", "growing_l2_bytes", "launch_missed_bytes"]
+OF_A_CARD += ["l2_store", "l2_bytes_per_sm_cycle"]
 ERROR_SCALE = 0.05  # Larger errors count linearly, so that outliers do not drag the fit.
 STIFFNESS = 0.3  # A constant that the rows leave open stays near its first guess.
 HIT_RATE_WEIGHT = 2
@@ -130,7 +131,7 @@ def predicted(values: dict[tuple[str, str], float], rows: pd.DataFrame) -> pd.Da
 def corrected(physics: pd.DataFrame, rows: pd.DataFrame, is_seen: pd.Series) -> pd.DataFrame:
     """What a forest would add that learns the errors on the seen rows. None ships."""
     ratios = rows[list(Bytes._fields)].div(physics["pred_l2_bytes"], axis=0)
-    shape = rows[["block_warps", "resident", "waves", "streams", "waits", "loads_together"]]
+    shape = rows[["block_warps", "resident", "waves", "streams", "waits"]]
     x, result = np.hstack([physics, ratios, shape]), physics.copy()
     for name in ("dram_bytes", "l2_bytes", "l1_hit_rate", "l2_hit_rate", "runtime_us"):
         value, is_rate = physics[f"pred_{name}"], name.endswith("hit_rate")

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from perfmodel.core.gpu import Gpu
 from perfmodel.physics.tracing import Array
-from perfmodel.source import instructions
+from perfmodel.source import instructions, stores
 from perfmodel.source.hardware import Occupancy, architecture
 from perfmodel.source.launch import Launch
+from perfmodel.source.local import Local, local_memory
 from perfmodel.source.requests import LINE_BYTES, PAIR_BYTES, SECTOR_BYTES
 from perfmodel.source.reuse import Growth, Usage, Window, windows
 from perfmodel.source.trace import Trace
@@ -31,7 +32,9 @@ class Bytes(NamedTuple):
     mergeable: Array  # Of these, what a neighbouring SM asks for at the same time.
     stored: Array
     stored_again: Array  # To sectors that have been written before.
-    evicted: Array  # Of local memory, to L2 and back.
+    joined: Array  # Of these, by the store before, so that L1 sends the two as one,
+    joinable: Array  # or sometimes does.
+    evicted: Array  # Of local memory, what is read back from L2.
     filled: Array  # From DRAM, in pairs of sectors.
     awaited: Array  # Of these, the sectors that the first request asks for.
     halved: Array  # Of those filled, the pairs whose request leaves the line's other half alone.
@@ -46,6 +49,13 @@ class Bytes(NamedTuple):
     halved_share: Array  # The halves of lines that are written without the other,
     scattered_share: Array  # and what goes to addresses that come from data.
     only_read: Array
+    # Of a block's loads one after another, how many wait for L2 or for DRAM:
+    new_steps: Array  # for bytes that are new to the block,
+    fetching_steps: Array  # or to its SM,
+    losing_steps: Array  # or that L1 has lost;
+    new_pair_steps: Array  # for pairs of sectors that are new to the block,
+    filling_steps: Array  # or to L2,
+    refilling_steps: Array  # or that L2 has lost.
     code: Array
     sms: Array  # That run it.
 
@@ -207,8 +217,28 @@ def _fills(buffers: _Buffers, l2: _L2, launch: Launch, again: float) -> dict[str
     return total | {"awaited_share": awaited_copies / copies}
 
 
-def _writes(buffers: _Buffers, l2: _L2) -> dict[str, float]:
-    output = lines = written = gapped = halved = scattered = again = 0.0
+def _steps(
+    buffers: _Buffers, l2: _L2, launch: Launch, fit: Occupancy, lost_share: float
+) -> dict[str, float]:
+    total = dict.fromkeys((name for name in Bytes._fields if name.endswith("_steps")), 0.0)
+    per_block = _per_block(buffers.reads)
+    for usage in buffers.reads.values():
+        (steps, new), (_, new_pairs) = usage.steps(SECTOR_BYTES), usage.steps(PAIR_BYTES)
+        sectors, pairs = usage.growth(SECTOR_BYTES), usage.growth(PAIR_BYTES)
+        fetched = first_touches(sectors, launch, fit, per_block)
+        filled = l2.passing(usage, PAIR_BYTES)
+        total["new_steps"] += new
+        total["fetching_steps"] += new * min(fetched / max(sectors.block * launch.blocks, 1), 1)
+        total["losing_steps"] += steps * lost_share
+        total["refilling_steps"] += steps * min(l2.lost_reuse, lost_share)
+        total["new_pair_steps"] += new_pairs
+        total["filling_steps"] += new_pairs * min(filled / max(pairs.block * launch.blocks, 1), 1)
+    return total
+
+
+def _writes(buffers: _Buffers, l2: _L2, local: Local) -> dict[str, float]:
+    output = lines = written = local.resident
+    gapped = halved = scattered = again = 0.0
     for buffer, usage in buffers.writes.items():
         whole, passing = usage.growth(SECTOR_BYTES).whole, l2.passing(usage, SECTOR_BYTES)
         output += whole
@@ -229,7 +259,7 @@ def _writes(buffers: _Buffers, l2: _L2) -> dict[str, float]:
         "halved_share": halved / max(written, 1),
         "scattered_share": scattered / max(written, 1),
         "stored_again": again,
-        "only_read": max(touched - output, 0),
+        "only_read": max(touched + local.resident - output, 0),
     }
 
 
@@ -245,25 +275,29 @@ def through_caches(
     uncached = (loaded - fetched) * _uncached_bytes(trace) / max(loaded, 1)
     fetched, lost = fetched + uncached, lost + uncached
     store_misses = min(_store_misses(buffers, launch, fit) + _atomic_bytes(trace), stored)
-    local = trace.total("local", "sectors") * SECTOR_BYTES
-    # Local memory stays in L1 while that of all resident threads fits.
-    evicted = local * overflow(local_bytes * launch.threads * fit.resident, fit.l1_bytes)
+    local = local_memory(launch, fit, trace, local_bytes)
+    evicted = local.loaded * overflow(local.on_sm, fit.l1_bytes)
+    local_hits = local.loaded - evicted + local.stored - local.first_stored
+    together = stores.joinable(trace.accesses)
     l2 = _L2(gpu, launch, fit, buffers)
     return Bytes(
         l2_size=l2.capacity,
         is_split=float(l2.is_split),
-        l1=loaded + stored + local,
-        l1_hits=(loaded - fetched) + (stored - store_misses) + (local - evicted),
+        l1=loaded + stored + local.loaded + local.stored,
+        l1_hits=(loaded - fetched) + (stored - store_misses) + local_hits,
         loaded=loaded,
         fetched=fetched,
         mergeable=min(mergeable, fetched),
-        stored=stored,
+        stored=stored + local.stored,
+        joined=stored * together.surely,
+        joinable=stored * together.perhaps,
         evicted=evicted,
         first_wave=fit.resident / fit.rounds,
         code=INSTRUCTION_BYTES * sum(instructions.cost(i).issue for i in trace.warps),
         sms=fit.sms,
         **_fills(buffers, l2, launch, min(l2.lost_reuse * loaded, lost)),
-        **_writes(buffers, l2),
+        **_writes(buffers, l2, local),
+        **_steps(buffers, l2, launch, fit, lost / max(loaded, 1)),
     )
 
 

@@ -9,7 +9,7 @@ from perfmodel.core.checking import Checked, Positive, checked
 from perfmodel.core.gpu import read_toml
 from perfmodel.physics.quantities import Constants
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

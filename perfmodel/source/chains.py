@@ -1,13 +1,13 @@
 """How long a block takes with an SM to itself: the chains of instructions that wait for others."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 
 import numpy as np
 
 from perfmodel.source import instructions
 from perfmodel.source.flow import Run, loops_of
 from perfmodel.source.program import Program
-from perfmodel.source.ptx import Instruction
+from perfmodel.source.ptx import TYPE_BYTES, Instruction
 from perfmodel.source.trace import Trace
 
 # Round figures for Hopper that we have not measured: cycles until a result can be used.
@@ -20,8 +20,12 @@ L2_CYCLES = 300
 BARRIER_CYCLES = 30
 BRANCH_CYCLES = 10
 PREDICATED_INSTRUCTIONS = 8
+# What ptxas 13 does, as its machine code for the generated kernels shows.
+SHORT_LOOP = 32  # Instructions.
+FURTHER_UNROLLING = 4
+OTHER_REGISTERS, FEWEST_LOADING_REGISTERS = 12, 6
 
-STORES = "the stores"  # Stands among the registers, for loads that must follow a store.
+STORES = "the stores to {}"  # Stands among the registers, for loads that must follow a store.
 
 
 def is_global_load(i: Instruction, trace: Trace) -> bool:
@@ -51,17 +55,21 @@ def _straightened(program: Program) -> set[Run]:
     return runs
 
 
+def _stores(i: Instruction, trace: Trace) -> list[str]:
+    return [STORES.format(space) for space in instructions.SPACES if (i, space) in trace.tallies]
+
+
 def _awaited(i: Instruction, trace: Trace) -> list[str]:
     names = instructions.read(i)
-    if is_global_load(i, trace) and i.op == "ld" and "nc" not in i.parts:
-        names.append(STORES)  # The assembler cannot know that two pointers do not overlap.
+    if i.op == "ld" and "nc" not in i.parts:
+        names += _stores(i, trace)  # The assembler cannot know that two addresses differ.
     return names
 
 
 def _results(i: Instruction, trace: Trace, load: float) -> dict[str, float]:
     """What it gives, and after how many cycles."""
-    if (i, "global") in trace.tallies and i.op == "st":
-        return {STORES: 0}
+    if i.op == "st":
+        return dict.fromkeys(_stores(i, trace), 0)
     return dict.fromkeys(instructions.written(i), _result_cycles(i, trace, load))
 
 
@@ -79,12 +87,61 @@ def copy_waits(program: Program, trace: Trace) -> tuple[float, float]:
     return sum(count for count, _ in waits), max(waits)[1]
 
 
-def block_cycles(program: Program, trace: Trace, load: float) -> np.ndarray:
+def unrolled(program: Program) -> set[Run]:
+    """The short loops that the assembler unrolls further, so that their counting hardly costs."""
+    runs = set()
+    for loop in loops_of(program.items):
+        is_plain = len(loop.runs) == 1 and not any(
+            instructions.is_barrier(i) or instructions.is_sequence(i) or instructions.addresses(i)
+            for i in loop.instructions
+        )
+        if is_plain and sum(instructions.cost(i).issue for i in loop.instructions) <= SHORT_LOOP:
+            runs.add(loop.head)
+    return runs
+
+
+def _words(i: Instruction) -> float:
+    return max(TYPE_BYTES.get(i.type, 4) / 4, 1)
+
+
+def _loading_registers(program: Program, registers: int) -> float:
+    """Those that addresses, counters and the sums of the largest loop leave for loads."""
+    most_sums = 0.0
+    for loop in loops_of(program.items):
+        read: set[str] = set()
+        first: set[str] = set()  # Written before they are read, and so not carried over.
+        sums: dict[str, float] = {}
+        for i in loop.instructions:
+            read.update(instructions.read(i))
+            first.update(name for name in instructions.written(i) if name not in read)
+            if instructions.is_float(i.type):
+                sums |= {name: _words(i) for name in instructions.written(i) if name not in first}
+        most_sums = max(most_sums, sum(sums.values()))
+    return max(registers - OTHER_REGISTERS - most_sums, FEWEST_LOADING_REGISTERS)
+
+
+class _InFlight:
+    """Each load holds registers until its result is in, so only so many are under way."""
+
+    def __init__(self, room: float) -> None:
+        self.room = room
+        self.loads: deque[tuple[float, float]] = deque()  # When each is in, and its registers.
+
+    def start(self, i: Instruction, earliest: float, cycles: float) -> float:
+        needed = len(instructions.written(i)) * _words(i)
+        while self.loads and needed + sum(held for _, held in self.loads) > self.room:
+            earliest = max(earliest, self.loads.popleft()[0])
+        self.loads.append((earliest + cycles, needed))
+        return earliest
+
+
+def block_cycles(program: Program, trace: Trace, registers: int, load: float) -> np.ndarray:
     """For each sampled block, those of its slowest warp, if a global load takes `load` cycles."""
     ready: dict[str, float] = defaultdict(float)
     origins: dict[str, Run] = {}
     now = fence = 0.0
-    straightened = _straightened(program)
+    straightened, short_loops = _straightened(program), unrolled(program)
+    room = _loading_registers(program, registers)
     counts = {run: visits.sum() for run, visits in trace.visits.items()}
     total = np.zeros((len(trace.sample.blocks), 1))
     for run in (run for run in program.runs if run in trace.visits):
@@ -94,17 +151,24 @@ def block_cycles(program: Program, trace: Trace, load: float) -> np.ndarray:
             if ready[name] > now and 2 * counts[origin] <= counts[run] and run not in straightened:
                 visits = np.minimum(trace.visits[origin], trace.visits[run])
                 total, now = total + visits * (ready[name] - now), ready[name]
-        start, issued = now, 0.0
+        start, issued, in_flight = now, 0.0, _InFlight(room)
         fence = fence if run in straightened else now
         for i in run.instructions:
             # The assembler moves an instruction as early as its operands and the barriers allow.
             at = max([fence, *(ready[name] for name in _awaited(i, trace))])
             if instructions.is_barrier(i):
                 at = fence = max(at, now) + BARRIER_CYCLES
+            elif instructions.is_sequence(i):
+                at = max(at, now) + BRANCH_CYCLES
+                now = fence = at + _result_cycles(i, trace, load)
+            elif is_global_load(i, trace):
+                at = in_flight.start(i, at, load)
             for name, cycles in _results(i, trace, load).items():
                 ready[name], origins[name] = at + cycles, run
             issued += instructions.cost(i).issue
             now = max(now, at)
-        now = max(now, start + issued) + (BRANCH_CYCLES if run.ending else 0)
+        now = max(now, start + issued)
+        if run.ending:
+            now += BRANCH_CYCLES / (FURTHER_UNROLLING if run in short_loops else 1)
         total = total + trace.visits[run] * (now - start)
     return total.max(axis=1)

@@ -36,6 +36,8 @@ class Effort(NamedTuple):
     busiest_share: Array  # Of the work, what the busiest SM gets.
     # Cycles, if one SM did the whole launch.
     issue: Array
+    copying: Array  # If each move between registers or from a parameter were an instruction.
+    branching: Array  # Of the branches, which bring instructions that rejoin a warp.
     fp32: Array
     fp64: Array
     integer: Array
@@ -57,7 +59,6 @@ class Effort(NamedTuple):
     most_waits: Array
     copy_waits: Array
     copies_ahead: Array
-    loads_together: Array
     streams: Array  # Of work on an SM that do not wait for each other.
 
 
@@ -129,6 +130,8 @@ def _atomic_turns(launch: Launch, trace: Trace) -> float:
 def _requests(trace: Trace) -> dict[str, float]:
     counts = dict.fromkeys(("requests", "loaded_lines", "stored_lines", "partial_sectors"), 0.0)
     for (i, space), tally in trace.tallies.items():
+        if space == "local" and i.op == "st":
+            counts["stored_lines"] += tally.passes
         if space == "global":
             counts["requests"] += tally.requests
             is_read = i.op == "cp" or (i.op != "atom" and instructions.is_load(i))
@@ -139,9 +142,16 @@ def _requests(trace: Trace) -> dict[str, float]:
     return counts
 
 
-def _waiting(launch: Launch, program: Program, trace: Trace) -> dict[str, float]:
-    fast = chains.block_cycles(program, trace, chains.L1_CYCLES)
-    slow = chains.block_cycles(program, trace, SLOW_LOAD_CYCLES)
+def _spared(program: Program, trace: Trace) -> float:
+    """Trips that need no test and no branch, once the assembler has unrolled their loops."""
+    runs = chains.unrolled(program) & trace.visits.keys()
+    trips = sum(trace.visits[run].sum(axis=1) @ trace.sample.weights for run in runs)
+    return trips * (1 - 1 / chains.FURTHER_UNROLLING)
+
+
+def _waiting(launch: Launch, program: Program, trace: Trace, registers: int) -> dict[str, float]:
+    fast = chains.block_cycles(program, trace, registers, chains.L1_CYCLES)
+    slow = chains.block_cycles(program, trace, registers, SLOW_LOAD_CYCLES)
     waits = (slow - fast) / (SLOW_LOAD_CYCLES - chains.L1_CYCLES)
     shares, slowest = trace.sample.weights / launch.blocks, slow.argmax()
     copy_waits, copies_ahead = chains.copy_waits(program, trace)
@@ -155,15 +165,17 @@ def _waiting(launch: Launch, program: Program, trace: Trace) -> dict[str, float]
     }
 
 
-def effort(gpu: Gpu, launch: Launch, fit: Occupancy, program: Program, trace: Trace) -> Effort:
+def effort(
+    gpu: Gpu, launch: Launch, fit: Occupancy, program: Program, trace: Trace, registers: int
+) -> Effort:
     arch, done = hardware.architecture(gpu), work(trace)
     shuffles = sum(warps for i, warps in trace.warps.items() if i.op == "shfl")
     fetches = sum(warps for i, warps in trace.warps.items() if i.op in instructions.TEXTURES)
     operands = sum(warps * _operand_passes(i) for i, warps in trace.warps.items())
     moves = sum(warps * instructions.constant_moves(i) for i, warps in trace.warps.items())
-    loads = max(
-        sum(chains.is_global_load(i, trace) for i in run.instructions) for run in trace.visits
-    )
+    copies = sum(warps for i, warps in trace.warps.items() if not instructions.cost(i).issue)
+    branches = sum(warps for i, warps in trace.warps.items() if i.op == "bra" and i.guard)
+    spared = _spared(program, trace)
     is_in_step, waves = _moves_in_step(trace), fit.rounds / fit.resident
     return Effort(
         clock_mhz=gpu.clock_mhz,
@@ -174,19 +186,19 @@ def effort(gpu: Gpu, launch: Launch, fit: Occupancy, program: Program, trace: Tr
         resident=fit.resident,
         waves=(waves + math.ceil(waves)) / 2,  # A last wave that is partly empty runs faster.
         busiest_share=_busiest_share(launch, fit, trace),
-        issue=(done.issue + moves) / hardware.SCHEDULERS,
+        issue=(done.issue + moves - 3 * spared) / hardware.SCHEDULERS,  # Count, test and branch.
+        copying=copies / hardware.SCHEDULERS,
+        branching=max(branches - spared, 0) / hardware.SCHEDULERS,
         fp32=done.fp32 * WARP / arch.fp32_lanes,
         fp64=done.fp64 * WARP / arch.fp64_lanes,
-        integer=done.integer * WARP / hardware.INTEGER_LANES,
+        integer=max(done.integer - 2 * spared, 0) * WARP / hardware.INTEGER_LANES,
         special=done.special * WARP / hardware.SPECIAL_LANES,
         tensor=tensor_seconds(gpu, trace) * gpu.clock_mhz * 1e6 * gpu.sm_count,
         textures=fetches * WARP / hardware.TEXTURE_LANES,
         shared_passes=trace.total("shared", "passes") + shuffles + operands,
         cached_passes=trace.total("global", "passes") + trace.total("local", "passes"),
         atomic_turns=_atomic_turns(launch, trace),
-        # A warp waits for its slowest load in flight, and a barrier for the slowest warp.
-        loads_together=max(loads, 1) * (launch.warps if is_in_step else 1),
         streams=fit.resident * (1 if is_in_step else launch.warps),
         **_requests(trace),
-        **_waiting(launch, program, trace),
+        **_waiting(launch, program, trace, registers),
     )

@@ -122,13 +122,14 @@ def is_float(type_name: str) -> bool:
 
 
 def width(instruction: Instruction) -> int:
-    """The bytes that one thread moves."""
+    """The bytes that one thread moves at a time."""
     if instruction.op == "cp":
         return int(str(instruction.operands[2]), 0)
     if instruction.op in ("ldmatrix", "stmatrix"):
         return 16
     if instruction.op == "wmma":
-        return math.prod(fragment(instruction)) // WARP
+        is_sum = instruction.parts[2] in ("c", "d")
+        return max(TYPE_BYTES[instruction.type] * (1 + is_sum), 4)
     vector = next((int(part[1]) for part in instruction.parts if part in ("v2", "v4", "v8")), 1)
     return vector * TYPE_BYTES[instruction.type]
 
@@ -168,7 +169,10 @@ def cost(instruction: Instruction) -> Cost:
         threads = 4 * WARP if op == "wgmma" else WARP
         if op == "mma" and "m8n8k4" in instruction.parts and "f16" in types:
             threads = WARP // 4  # Each quarter of the warp has a product of its own.
-        return Cost(tensor_flop=2 * math.prod(product_shape(instruction)) / threads)
+        flop = 2 * math.prod(product_shape(instruction)) / threads
+        return Cost(2 if op == "wmma" else 1, tensor_flop=flop)
+    if op == "wmma":
+        return Cost(math.prod(fragment(instruction)) / WARP / width(instruction))
     if op in _FREE or space(instruction) == "param":
         return Cost(0)
     if op == "cvt":
@@ -186,6 +190,12 @@ def cost(instruction: Instruction) -> Cost:
         return Cost(3, fp32=6) if is_wide else Cost(fp32=2)
     # A 64-bit addition or shift is mostly part of an address, and merges with its neighbours.
     return Cost(integer=1)
+
+
+def is_sequence(instruction: Instruction) -> bool:
+    """Whether it becomes code with a branch to a slow path, which nothing is moved across."""
+    is_wide_division = instruction.op in ("div", "rem") and instruction.type.endswith("64")
+    return is_wide_division or cost(instruction) in _SEQUENCES.values()
 
 
 def constant_moves(instruction: Instruction) -> int:
@@ -214,6 +224,8 @@ def _float_cost(instruction: Instruction) -> Cost:
     if op in ("neg", "abs"):  # Modifiers of the next instruction's operand.
         return Cost(0)
     flop = {"add": 1, "sub": 1, "mul": 1, "fma": 2, "mad": 2}.get(op, 0)
+    if kind == "f64" and op in ("min", "max"):  # A comparison, and choices that mind a NaN.
+        return Cost(5, fp64=1, integer=3)
     if kind == "f64":
         return Cost(fp64=1, flop=flop)
     if not flop:

@@ -1,5 +1,7 @@
 """Runs straight code for all sampled threads at once. Nothing of the kernel runs natively."""
 
+from itertools import product
+
 import numpy as np
 
 from perfmodel.core.errors import PerfmodelError
@@ -7,7 +9,7 @@ from perfmodel.source import arithmetic, instructions, warps
 from perfmodel.source.dependence import SCRATCH, deciding, is_opaque
 from perfmodel.source.flow import Run
 from perfmodel.source.inlining import callee
-from perfmodel.source.launch import Launch
+from perfmodel.source.launch import WARP, Launch
 from perfmodel.source.memory import WINDOWS, Memory, space_of
 from perfmodel.source.program import Program
 from perfmodel.source.ptx import TYPE_BYTES, Address, Instruction, Operand
@@ -19,6 +21,7 @@ from perfmodel.source.trace import Threads, Trace
 MAX_STEPS = 300_000
 # A global access counts as many steps, for its time and for the addresses that are kept.
 ACCESS_STEPS, WARP_ACCESS_STEPS = 10, 2
+PIECE_ROWS = 8
 
 
 class Machine:
@@ -140,7 +143,7 @@ class Machine:
         self.steps += 1
         shape = self.registers.shape
         if i.op == "wmma":
-            address = address + self._fragment_offsets(i, width)
+            return self._fragment(i, address, threads)
         each = np.broadcast_to(address, shape)
         first = int(each.flat[threads.active.argmax()])
         space = space or space_of(first)
@@ -188,14 +191,26 @@ class Machine:
         if threads.active.any():
             self.trace.add_shared(i, address, threads, width)
 
-    def _fragment_offsets(self, i: Instruction, width: int) -> np.ndarray:
-        """We take the lanes to cover a `wmma` fragment row by row."""
-        _, row_bytes = instructions.fragment(i)
+    def _fragment(
+        self, i: Instruction, start: np.ndarray, threads: Threads
+    ) -> tuple[str, np.ndarray]:
+        """A `wmma` fragment moves in pieces of eight rows, with four lanes to a row."""
+        rows, row_bytes = instructions.fragment(i)
         pitch = np.array(row_bytes)
         if len(i.operands) > 2:
             pitch = self.registers.get(i.operands[2], "s32") * np.int64(TYPE_BYTES[i.type])
-        row, column = np.divmod(self.registers.lane * width, row_bytes)
-        return row * pitch + column
+        start = np.broadcast_to(start, self.registers.shape)
+        space = instructions.space(i) or space_of(int(start.flat[threads.active.argmax()]))
+        width = instructions.width(i)
+        row, column = np.divmod(self.registers.lane, WARP // PIECE_ROWS)
+        piece_bytes = width * WARP // PIECE_ROWS
+        for top, left in product(range(0, rows, PIECE_ROWS), range(0, row_bytes, piece_bytes)):
+            address = start + (top + row) * pitch + left + column * width
+            if space == "global":
+                self._global(i, address, threads, width, instructions.is_load(i))
+            elif space == "shared" and threads.active.any():
+                self.trace.add_shared(i, address, threads, width)
+        return space, start
 
     def _only(self, threads: Threads, condition: np.ndarray) -> Threads:
         return Threads(threads.active & condition, self.trips, self.sample)

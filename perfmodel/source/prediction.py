@@ -198,7 +198,8 @@ def analyse(gpu: Gpu, kernel: Compiled, launch: Launch) -> Analysis:
     if resources.spilled_bytes:
         trace.add_spills(resources.spilled_bytes, program.place)
     demand = through_caches(gpu, launch, fit, trace, program.local_bytes + resources.spilled_bytes)
-    return Analysis(resources, fit, trace, demand, effort(gpu, launch, fit, program, trace))
+    asked = effort(gpu, launch, fit, program, trace, resources.registers)
+    return Analysis(resources, fit, trace, demand, asked)
 
 
 def predict(gpu: Gpu, kernel: Compiled, launch: Launch) -> Prediction:

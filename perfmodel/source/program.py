@@ -97,18 +97,21 @@ def _sink_past_exit(run: flow.Run) -> None:
 
 
 def _adjacent_shared_loads(run: flow.Run) -> dict[Instruction, list[Instruction]]:
-    """Loads of 2 or 4 adjacent words, which the assembler joins where they are aligned."""
-    groups: dict[tuple[str, int, int], dict[int, Instruction]] = defaultdict(dict)
+    """Loads of adjacent elements, which the assembler joins up to 16 aligned bytes."""
+    groups: dict[tuple[str, int, int, int], dict[int, Instruction]] = defaultdict(dict)
     stores = 0
     for i in run.instructions:
         stores += instructions.is_barrier(i) or i.op in ("st", "atom", "red")
-        is_word = i.opcode in ("ld.shared.f32", "ld.shared.u32", "ld.shared.b32")
-        for address in instructions.addresses(i) if is_word and not i.guard else []:
-            groups[address.base, stores, address.offset // 16][address.offset % 16] = i
+        is_element = i.opcode == f"ld.shared.{i.type}" and not i.guard
+        for address in instructions.addresses(i) if is_element else []:
+            key = address.base, stores, address.offset // 16, instructions.width(i)
+            groups[key][address.offset % 16] = i
     joined: dict[Instruction, list[Instruction]] = {}
-    for group in groups.values():
-        for offsets in [(0, 4, 8, 12)] if len(group) == 4 else [(0, 4), (8, 12)]:
-            if all(offset in group for offset in offsets):
-                loads = [group[offset] for offset in offsets]
-                joined |= dict.fromkeys(loads, loads)
+    for (*_, width), group in groups.items():
+        for size in (size for size in (4, 8, 16) if size > width):  # The widest has the last word.
+            for start in range(0, 16, size):
+                offsets = range(start, start + size, width)
+                if all(offset in group for offset in offsets):
+                    loads = [group[offset] for offset in offsets]
+                    joined |= dict.fromkeys(loads, loads)
     return joined

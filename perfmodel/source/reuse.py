@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from perfmodel.source.footprint import Footprint, merged
-from perfmodel.source.launch import Launch, Shape
+from perfmodel.source.launch import WARP, Launch, Shape
 from perfmodel.source.requests import LINE_BYTES, PAIR_BYTES, SECTOR_BYTES
 from perfmodel.source.trace import Access, Trace
 
@@ -93,6 +93,21 @@ class Usage:
         lines = sum(tally.lines for tally in self.tallies)
         return 2 - pairs / lines if lines else 0
 
+    def steps(self, unit_bytes: int) -> tuple[float, float]:
+        """A block's requests one after another, and how many of them meet bytes new to it.
+
+        Its warps run about in step, so they all wait for a sector that one of them has missed.
+        """
+        block = self.typical
+        own = [access for access in self.accesses if access.sectors[block]]
+        trips = np.array([math.prod(r.trips for r in access.repeats) for access in own], float)
+        busiest = np.argsort(-trips, kind="stable")[:MOST_WINDOWS]
+        each = np.array([_step_bytes(own[i], block, unit_bytes) for i in busiest])
+        if not each.any():
+            return 0, 0
+        step_bytes = np.average(each, weights=trips[busiest])
+        return trips.sum(), min(self.footprints[block].size(unit_bytes) / step_bytes, trips.sum())
+
     def _swept(self, growth: Growth, unit_bytes: int) -> Growth:
         """In a grid that folds rows into one axis, blocks share bytes with others than the next."""
         used = [block for block, each in enumerate(self.footprints) if each.ranges.size]
@@ -158,6 +173,18 @@ class Usage:
             both = Footprint.joined([own, own.moved(unit_bytes)])
             added = (both.size(unit_bytes) - own.size(unit_bytes)) * move / unit_bytes
         return min(max(added / max(own.size(unit_bytes), 1), 0.0), 1.0)
+
+
+def _step_bytes(access: Access, block: int, unit_bytes: int) -> float:
+    """The new bytes that one wait brings a block.
+
+    Lanes that each walk a row reach new units in different steps, unless the rows are aligned.
+    """
+    address = access.address[block][access.active[block]]
+    rows = merged(address[:WARP], address[:WARP] + access.width)
+    is_walk = (rows.ends - rows.starts < SECTOR_BYTES).all()
+    phases = len(np.unique(rows.starts % unit_bytes)) if is_walk else 1
+    return unit_bytes * len(np.unique(address // unit_bytes)) / max(phases, 1)
 
 
 def typical_block(requested: np.ndarray) -> int:

@@ -28,7 +28,7 @@ CONSTANTS = {
     "gapped_write": Constant(0.3, 0.001, 3),  # Times the bytes of line for each one written.
     "repeated_write": Constant(1, 0.01, 5),
     # Cycles.
-    "l2_latency": Constant(320, 260, 420),
+    "l2_latency": Constant(300, 200, 420),
     "dram_latency": Constant(800, 500, 1500),
     "block_latency": Constant(400, 50, 3000),  # From one block's end to the next one's start,
     "warp_latency": Constant(10, 0.1, 100),  # and more for each of its warps.
@@ -41,11 +41,21 @@ CONSTANTS = {
     "l2_load": Constant(1, 0.2, 8),  # For a line, if L2 had as many slices as there are SMs.
     "l2_store": Constant(2.5, 0.2, 12),
     "l2_partial_store": Constant(1.5, 0.01, 12),
+    # Against the count from PTX.
+    "chain": Constant(1, 0.5, 2),
+    "integer": Constant(0.7, 0.3, 1.2),  # The assembler joins some, and gives fp32's pipe others.
+    "copying": Constant(0.2, 0.01, 1),
+    "branching": Constant(0.5, 0.01, 4),
+    # Of a first wave's blocks, the share that wait for each other's misses.
+    "in_step": Constant(0.8, 0.1, 1),
+    "sharing_power": Constant(1, 0.1, 3),  # Above 1, the others wait less often than they miss.
+    "warp_streams": Constant(0.4, 0.01, 1),  # 1 if warps between barriers hide each other's waits.
     # Powers by which times are joined: 1 adds them, and a high one takes the longest.
+    "misses_power": Constant(6, 1, 24),
+    "pipes_power": Constant(6, 1, 24),
     "parts_power": Constant(3, 1.5, 16),
     "memory_power": Constant(8, 2, 24),
     "overlap": Constant(0.3, 0.02, 2),
-    "lone_power": Constant(1.1, 1, 4),
     "starts_power": Constant(8, 2, 24),
 }
 
@@ -66,30 +76,32 @@ def _joined(times: list[Array], power: Array) -> Array:
     return longest * ((each / longest) ** power).sum(axis=0) ** (1 / power)
 
 
-def _sm_cycles(e: Effort, b: Bytes, c: Constants) -> dict[str, Array]:
+def _sm_cycles(e: Effort, b: Bytes, moved: Traffic, c: Constants) -> dict[str, Array]:
     """If one SM did the whole launch."""
     cached = e.cached_passes + c["l1_request"] * e.requests + c["l1_fill"] * b.fetched / LINE_BYTES
     issue = e.issue + c["warp_issue"] * e.blocks * e.block_warps
+    issue = issue + c["copying"] * e.copying + c["branching"] * e.branching
     passes = e.shared_passes + cached
     is_shared = e.shared_passes > cached  # The two share one data path.
     return {
         "instruction issue": issue,
         "fp32": e.fp32,
         "fp64": e.fp64,
-        "integer": e.integer,
+        "integer": c["integer"] * e.integer,
         "special functions": e.special,
         "tensor cores": e.tensor,
         "shared memory": np.where(is_shared, passes, 0),
         "L1": np.where(is_shared, 0, passes),
         "textures": e.textures,
-        "L2": (np.maximum(b.fetched, b.stored) + b.evicted) / SM_PORT_BYTES,
+        "L2": np.maximum(b.fetched + b.evicted, moved.sent_bytes) / SM_PORT_BYTES,
     }
 
 
 def _l2_cycles(e: Effort, b: Bytes, moved: Traffic, c: Constants) -> Array:
     """L2 takes time for its bytes and for its look-ups, which weigh more with few sectors each."""
     lookups = c["l2_load"] * e.loaded_lines * moved.merged_bytes / np.maximum(b.loaded, 1)
-    lookups = lookups + c["l2_store"] * e.stored_lines + c["l2_partial_store"] * e.partial_sectors
+    stores = c["l2_store"] * e.stored_lines + c["l2_partial_store"] * e.partial_sectors
+    lookups = lookups + stores * moved.sent_bytes / np.maximum(b.stored, 1)
     return (moved.l2_bytes / c["l2_bytes_per_sm_cycle"] + lookups) / e.sm_count
 
 
@@ -102,33 +114,39 @@ def _dram_us(e: Effort, b: Bytes, moved: Traffic, c: Constants) -> Array:
     return (moved.dram_bytes + more) / (c["dram_efficiency"] * e.dram_gbps * 1e3)
 
 
-def _load_cycles(e: Effort, b: Bytes, c: Constants) -> Array:
-    """A warp waits for the slowest of the loads that it has in flight."""
+def _missing_cycles(waits: Array, b: Bytes, c: Constants) -> Array:
+    """What a warp's waits for loads take beyond hits in L1."""
 
-    def any_of(missed: Array) -> Array:
-        hit = np.clip((b.loaded - missed) / np.maximum(b.loaded, 1), 0, 1)
-        return 1 - hit**e.loads_together
+    def waiting(in_step: Array, alone: Array, more: Array) -> Array:
+        # Blocks of the first wave ask for a line at the same time, and then all wait for it.
+        together = c["in_step"] * b.first_wave
+        share = (alone / np.maximum(in_step, 1e-9)) ** c["sharing_power"]
+        steps = in_step * (together + (1 - together) * share) + more
+        return steps * waits / np.maximum(_joined([steps, waits], c["misses_power"]), 1e-9)
 
-    # Blocks of the first wave ask for a line at the same time, and then all wait for DRAM.
-    from_dram = np.minimum(np.maximum(b.awaited, b.fetched * b.first_wave), b.fetched)
-    cycles = L1_CYCLES + any_of(b.fetched) * (c["l2_latency"] - L1_CYCLES)
-    return cycles + any_of(from_dram) * (c["dram_latency"] - c["l2_latency"])
+    from_l2 = waiting(b.new_steps, b.fetching_steps, b.losing_steps)
+    from_dram = waiting(b.new_pair_steps, b.filling_steps, b.refilling_steps)
+    cycles = from_l2 * (c["l2_latency"] - L1_CYCLES)
+    return cycles + from_dram * (c["dram_latency"] - c["l2_latency"])
 
 
-def _latency_cycles(e: Effort, load: Array, busy: Array, c: Constants) -> Array:
+def _latency_cycles(e: Effort, b: Bytes, busy: Array, c: Constants) -> Array:
     """The blocks in one place on an SM run one after another. It is `busy` for so many cycles."""
     # Copies are asked for some trips ahead, and the work of those trips hides their latency.
     hidden = e.copies_ahead * busy / e.waves / np.maximum(e.copy_waits, 1)
-    stalls = e.copy_waits * np.maximum(load - hidden, 0) / (1 + e.copies_ahead)
-    usual = e.chain + e.waits * (load - L1_CYCLES) + stalls
-    longest = e.longest_chain + e.most_waits * (load - L1_CYCLES) + stalls
+    copy = L1_CYCLES + _missing_cycles(e.copy_waits, b, c) / np.maximum(e.copy_waits, 1)
+    stalls = e.copy_waits * np.maximum(copy - hidden, 0) / (1 + e.copies_ahead)
+    missing = _missing_cycles(e.waits, b, c)
+    usual = c["chain"] * e.chain + missing + stalls
+    most_missing = missing * e.most_waits / np.maximum(e.waits, 1e-9)
+    longest = c["chain"] * e.longest_chain + most_missing + stalls
     between = (e.waves - 1) * (c["block_latency"] + c["warp_latency"] * e.block_warps)
     return np.maximum(usual * e.waves + between, longest)
 
 
 def _busy_us(e: Effort, parts: dict[str, Array], c: Constants) -> Array:
-    # An instruction is issued and then takes its pipe, so these do not hold each other up.
-    computing = np.max([parts[name] for name in PIPES], axis=0)
+    # An instruction is issued and then takes its pipe, so these hardly hold each other up.
+    computing = _joined([parts[name] for name in PIPES], c["pipes_power"])
     # L2 and DRAM work on the same stream of bytes, with the requests of all SMs in their queues.
     memory = _joined([parts["L2"], parts["DRAM"]], c["memory_power"])
     power = np.where(e.copy_waits > 0, PIPELINED_POWER, c["parts_power"])
@@ -136,18 +154,19 @@ def _busy_us(e: Effort, parts: dict[str, Array], c: Constants) -> Array:
 
 
 def timing(e: Effort, b: Bytes, moved: Traffic, c: Constants) -> Timing:
-    cycles = {name: e.busiest_share * count for name, count in _sm_cycles(e, b, c).items()}
+    cycles = {name: e.busiest_share * count for name, count in _sm_cycles(e, b, moved, c).items()}
     cycles["L2"] = np.maximum(cycles["L2"], _l2_cycles(e, b, moved, c))
     cycles["atomics"] = c["atomic_turn"] * e.atomic_turns
     parts = {name: count / e.clock_mhz for name, count in cycles.items()}
     parts["DRAM"] = _dram_us(e, b, moved, c)
     busy = _busy_us(e, parts, c)
-    waiting = _latency_cycles(e, _load_cycles(e, b, c), busy * e.clock_mhz, c) / e.clock_mhz
+    waiting = _latency_cycles(e, b, busy * e.clock_mhz, c) / e.clock_mhz
     starts = c["block_start"] * e.blocks / e.clock_mhz
     # The parts stand idle until the first loads arrive, and the last block still waits for its own.
     idle = c["dram_latency"] * np.minimum(e.most_waits, 1) / e.clock_mhz
     # One stream of work takes about the sum of the two times, and very many take the longer.
-    running = _joined([busy + idle, waiting], c["lone_power"] + c["overlap"] * np.log2(e.streams))
+    streams = e.streams * (e.resident * e.block_warps / e.streams) ** c["warp_streams"]
+    running = _joined([busy + idle, waiting], 1 + c["overlap"] * np.log2(streams))
     running = _joined([running, starts + idle, parts["atomics"]], c["starts_power"])
     launch = c["launch_us"] + c["code_byte"] * b.code / e.clock_mhz
     parts |= {"latency": waiting, "block starts": starts, "launch": launch}

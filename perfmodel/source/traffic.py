@@ -22,6 +22,8 @@ CONSTANTS = {
     "copied_at_first": Constant(0.6, 0.05, 1.5),
     "copied_later": Constant(0.9, 0.05, 1.5),
     "copies_missed": Constant(0.8, 0.01, 1.5),
+    "stores_joined": Constant(0.95, 0.3, 1),
+    "stores_joinable": Constant(0.4, 0.01, 1),
     "stores_crossing_again": Constant(0.2, 0.001, 1),
     # Shares of L2.
     "dirty_capacity": Constant(0.35, 0.05, 1),
@@ -43,6 +45,7 @@ class Traffic(NamedTuple):
     loaded_bytes: Array  # What loads ask of L1,
     fetched_bytes: Array  # and what L1 asks of L2 for them.
     merged_bytes: Array  # What is left of that when neighbouring SMs' requests have merged.
+    sent_bytes: Array  # What L1 sends to L2 for stores.
 
     @property
     def dram_bytes(self) -> Array:
@@ -76,10 +79,12 @@ def traffic(b: Bytes, c: Constants) -> Traffic:
         b.output + b.only_read, c["evicting_capacity"] * b.l2_size
     )
     more_copies = b.copied_more * _by_wave(b, c, "copied")
-    crossed = b.copied + more_copies + b.stored / 2 + c["stores_crossing_again"] * b.stored_again
+    joined = c["stores_joined"] * b.joined + c["stores_joinable"] * b.joinable
+    sent, sent_again = b.stored - joined, np.maximum(b.stored_again - joined, 0)
+    crossed = b.copied + more_copies + sent / 2 + c["stores_crossing_again"] * sent_again
     crossed = b.is_split * crossed
     merged = b.fetched - b.mergeable * _by_wave(b, c, "merged")
-    asked = merged + b.stored + b.evicted
+    asked = merged + sent + b.evicted
     l2_bytes = asked + completed + crossed + _overhead(b, c)
 
     # The far half asks for both sectors of a pair, and misses on both. So does the SM's own half.
@@ -96,4 +101,5 @@ def traffic(b: Bytes, c: Constants) -> Traffic:
         loaded_bytes=b.loaded,
         fetched_bytes=b.fetched,
         merged_bytes=merged,
+        sent_bytes=sent,
     )
