@@ -124,6 +124,22 @@ def score(table: pd.DataFrame) -> None:
         )
 
 
+def score_shipped(table: pd.DataFrame) -> None:
+    """Today's model may be another. It chooses among the kernels that the search timed."""
+    table = schema.normalize(table, warn=False)
+    model = perfmodel.load(table["gpu"].iloc[0])
+    searched = table.query("timing == 'search' and status == 'ok'").drop_duplicates("row_id")
+    for name, pool in POOLS.items():
+        speeds = []
+        for sizes, rows in searched[searched["backend"].isin(pool.split(","))].groupby(SHAPE):
+            kernels, index = schema.kernels(rows)
+            times = {kernels[i]: us for i, us in zip(index, rows["runtime_us"], strict=True)}
+            pick = model.advise(*sizes, candidates=kernels).kernels[0]
+            speeds.append(times[DEFAULT] / times[pick])
+        slower = sum(speed < 1 / 1.05 for speed in speeds)
+        print(f"  shipped model, {name}: {geometric_mean(speeds):.3f}x, over 5% slower on {slower}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--measure", type=Path, metavar="FOLDER")
@@ -133,4 +149,5 @@ if __name__ == "__main__":
         [measure(given.measure, given.model)] if given.measure else CHECKS.glob("*_fresh.parquet")
     )
     for path in sorted(paths):
-        score(perfmodel.read_table(path))
+        score(rows := perfmodel.read_table(path))
+        score_shipped(rows)

@@ -19,6 +19,14 @@ from perfmodel.evaluation.reports import readable
 from perfmodel.io.text import to_text
 
 CHECKS = Path(__file__).with_name("checks")
+# A file of the data sets, and one of the checks with some of its jobs on the same board.
+WARMED = {
+    "h100": {"repeat on a warmed board": ("energy_more", "energy_more_repeat")},
+    "h200": {
+        "repeat on a warmed board": ("energy_tuned", "energy_tuned_repeat"),
+        "after a 2:4 product": ("energy_tuned", "energy_after_sparse"),
+    },
+}
 SHAPE = ["m", "n", "k"]
 JOB = [*SHAPE, "backend", "tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "schedule"]
 
@@ -65,9 +73,10 @@ def main() -> None:
     for gpu in ("h100", "h200"):
         first = resources.DATASETS / gpu / "energy.parquet"
         compare(f"{gpu} repeat", CHECKS / f"{gpu}_energy_repeat.parquet", first, energy)
-        if (warmed := CHECKS / f"{gpu}_energy_more_repeat.parquet").exists():
-            print(f"{gpu} repeat on a warmed board")
-            agrees(energy_rows(first.with_stem("energy_more")), energy_rows(warmed))
+        for title, (plan, again) in WARMED[gpu].items():
+            print(f"{gpu} {title}")
+            rows = energy_rows(CHECKS / f"{gpu}_{again}.parquet")
+            agrees(energy_rows(first.with_stem(plan)), rows)
         timed = CHECKS / f"{gpu}_runtime.parquet"
         compare(f"{gpu} repeat", CHECKS / f"{gpu}_runtime_repeat.parquet", timed, ["runtime_us"])
         for folder in map(Path, sys.argv[1:]):

@@ -15,8 +15,6 @@ from perfmodel.training.fitting import fit_power
 from perfmodel.training.learners import boosted
 from perfmodel.training.metrics import relative_error
 
-_NAME = r"^nvjet_sm90_tst_(\d+)x(\d+)_64x\d+_(\d)x(\d)_([vh])_bz_(coop._)?TN([NT])$"
-
 
 def energy_rows(gpu: str) -> pd.DataFrame:
     files = (resources.DATASETS / gpu / f"{name}.parquet" for name in ("energy", "tiled"))
@@ -46,9 +44,10 @@ def held_out(model: perfmodel.Model) -> pd.DataFrame:
         for row in part.accuracy
         if row.get("power_rows")
     )
-    tn = scopes[scopes["group"].str.endswith("bf16 tn")].assign(group="bf16 tn, both")
+    tn = scopes[scopes["group"].isin(["cublas bf16 tn", "cutlass bf16 tn"])]
     others = scopes.drop(tn.index).query("backend == 'cublas'").assign(group="cublas, all but tn")
-    scopes = pd.concat([scopes, tn, others], ignore_index=True)
+    triton = scopes.query("backend == 'triton'").assign(group="triton, all")
+    scopes = pd.concat([scopes, tn.assign(group="bf16 tn, both"), others, triton])
     rows = scopes.groupby("group")["power_rows"].sum()
     sums = scopes[["power_error", "energy_error"]].mul(scopes["power_rows"], axis=0)
     return sums.groupby(scopes["group"]).sum().div(rows, axis=0).assign(rows=rows.astype(int))
@@ -80,18 +79,6 @@ def from_bf16_alone(model: perfmodel.Model, folder: Path) -> pd.DataFrame:
     return pd.concat([rows, rows.assign(group="cublas, all but tn")]).groupby("group").mean()
 
 
-def as_cublaslt(rows: pd.DataFrame) -> pd.DataFrame:
-    """cuBLAS's default is one of cuBLASLt's kernels. Its name says which, unless it splits k."""
-    name = rows["kernel_name"].str.extract(_NAME).dropna(subset=0)
-    sizes = (
-        name[[0, 1, 2, 3]]
-        .astype(int)
-        .set_axis(["tile_n", "tile_m", "cluster_n", "cluster_m"], axis=1)
-    )
-    option = 1 * (name[6] == "T") + 2 * (name[4] == "h") + 4 * name[5].notna()
-    return rows.loc[name.index].assign(backend="cublaslt", custom_option=option, **sizes)
-
-
 def show(model: perfmodel.Model) -> None:
     gpu = model.gpu.name
     borrowed = from_bf16_alone(model, resources.DATASETS / gpu).add_prefix("from bf16 alone: ")
@@ -100,8 +87,6 @@ def show(model: perfmodel.Model) -> None:
     for backend, own in rows.groupby("backend"):
         found = errors(without_power(model, backend), own)
         print("{}, with all its energy rows left out: {:.1%} / {:.1%}".format(backend, *found))
-    named = as_cublaslt(rows)
-    print("cublaslt, {} rows: {:.1%} / {:.1%}".format(len(named), *errors(model, named)))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfmodel
-from perfmodel import PerfmodelError
+from perfmodel import PerfmodelError, resources
 from perfmodel.core.kernel import Kernel
 from perfmodel.core.problem import Problem
 from perfmodel.core.schema import records
@@ -219,7 +219,7 @@ def test_kernels_that_cannot_run_are_never_advised(cli, h100, tmp_path):
         ("predict 8 8 8 --gpu h100 --tile 64x64x64 --cluster 3x1", ["cluster"]),
         ("predict 8 8 8 --gpu h100 --tile 64x64 --backend cublas", ["no tile_m"]),
         ("predict 8 8 8 --gpu h100 --backend tiled --tile 33", ["1 to 32"]),
-        ("predict 8 8 8 --gpu h100 --tile 64x64 --counters", ["--mode counters"]),
+        ("predict 8 8 8 --gpu h100 --dtype fp16 --tile 64x64 --counters", ["--mode counters"]),
         ("predict 8 8 8 --gpu h100 --tile 64x64 --set splitk=2", ["Did you mean split_k"]),
         ("predict 8 8 8 --gpu h100 --tile 64x64 --set swizzle=3", ["swizzle must"]),
         ("predict 8 8 8 --gpu h100 --tile 128x64 --schedule stream_k --set pdl=1", ["with pdl"]),
@@ -302,9 +302,15 @@ def test_nothing_beats_a_kernel_on_the_pareto_front(h200):
 
 
 def test_borrowed_and_absent_power_are_told_apart(h100, h200):
-    for backend, basis in ("cutlass", "measured"), ("cublaslt", "transferred from CUTLASS"):
+    for backend in ("cutlass", "cublaslt"):
         for model in (h100, h200):
-            assert model.advise(512, 512, 512, backend=backend)[0]["power_basis"].startswith(basis)
+            assert model.advise(512, 512, 512, backend=backend)[0]["power_basis"] == "measured"
+    timed, energy = (
+        pd.read_parquet(resources.DATASETS / "h200" / f"{plan}.parquet").query(query)[:300]
+        for plan, query in (("cublaslt", "layout == 'tn'"), ("energy", "backend == 'cutlass'"))
+    )
+    borrowed = perfmodel.train([timed, energy]).advise(512, 512, 512, backend="cublaslt")
+    assert borrowed[0]["power_basis"].startswith("transferred from CUTLASS")
     transferred = perfmodel.train(gpu="h100", base=h200)
     assert "transferred from h200" in repr(transferred.advise(512, 512, 512))
     fp8 = h200.advise(512, 512, 512, dtype="fp8", backend="cutlass")

@@ -13,7 +13,7 @@ from perfmodel import resources
 from perfmodel.predictor.shared_power import EXTRAPOLATED
 from perfmodel.predictor.trees import OWN_CARD
 from perfmodel.training import fitting
-from perfmodel.training.boards import extra_base, with_boards
+from perfmodel.training.boards import conditions, with_boards
 from perfmodel.training.dataset import read_data
 from perfmodel.training.learners import boosted
 
@@ -25,6 +25,10 @@ def real_rows(gpu, plan, query):
 def cutlass_samples(gpu):
     rows = real_rows(gpu, "energy", "backend == 'cutlass' and runtime_us > 0 and power_w < 560")
     return read_data(rows, None).parts[0]
+
+
+def extra_base(samples):
+    return conditions(samples)["extra_base"]
 
 
 def with_columns(samples, **columns):
@@ -57,8 +61,38 @@ def test_offsets_are_small_and_cancel_whatever_the_idle_readings(samples, idle_w
 
 def test_an_idle_reading_from_another_state_is_ignored(samples):
     idle_w = np.resize([120, 120, 130, 130, 60, "unknown"], len(samples))
-    (placed,) = with_boards([with_columns(samples, idle_power_w=idle_w)])
+    (placed,) = with_boards([with_columns(samples, idle_power_w=idle_w, board=None)])
     assert (extra_base(placed)[:6] * 700).round().tolist() == [-11, -11, 11, 11, 0, 0]
+
+
+def test_a_row_with_no_idle_reading_takes_that_of_its_board(samples):
+    rows = samples[np.arange(4)]
+    idle_w, boards = [120, None, 130, None], ["a", "a", "b", "b"]
+    (placed,) = with_boards([with_columns(rows, idle_power_w=idle_w, board=boards)])
+    assert (extra_base(placed) * 700).round().tolist() == [-11, -11, 11, 11]
+
+
+def test_rows_after_a_sparse_product_do_not_raise_the_model():
+    """The marked rows are made up: real ones, with the tenth more that such rows have."""
+    fresh = cutlass_samples("h200")
+    fresh = fresh[fresh.column("power_w") < 500]
+    part = fitting.fit_runtime(fresh, boosted, None, False)
+    hungry = with_columns(fresh, power_w=fresh.column("power_w") * 1.1, after_sparse=1)
+    usual, corrected = (fitting.fit_power(part, s, boosted, None) for s in (fresh, hungry))
+    for name in ("base", "dram_pj_per_byte"):
+        expected = usual.physics.constants[name]
+        assert corrected.physics.constants[name] == pytest.approx(expected, rel=0.03)
+
+
+def test_a_few_energy_rows_give_power_and_leave_the_ranking_to_the_timed_rows():
+    query = "dtype == 'w4a16'"
+    timed = real_rows("h200", "triton_quantised", query)[:500]
+    energy = real_rows("h200", "energy_tuned", query)
+    model = perfmodel.train([timed, energy, real_rows("h200", "energy", "backend == 'cutlass'")])
+    asked = {"m": 16, "n": 4096, "k": 4096, "dtype": "w4a16", "backend": "triton", "top": 100}
+    program, burst = (model.advise(**asked, context=each) for each in ("program", "burst"))
+    assert burst.kernels == program.kernels
+    assert set(program.to_frame()["power_basis"]) == {"measured"}
 
 
 def test_the_shipped_rows_tell_their_boards_apart():
@@ -80,6 +114,16 @@ def test_a_sibling_teaches_the_trees_and_leaves_the_constants(samples, part):
     taught = fitting.fit_power(part, samples, boosted, None, cutlass_samples("h200"))
     assert taught.physics.constants == alone.physics.constants
     assert OWN_CARD in taught.power_trees.names and OWN_CARD not in alone.power_trees.names
+
+
+def test_a_sibling_teaches_the_counters_trees(part):
+    own, theirs = (
+        read_data(real_rows(gpu, "counters", "m > 0")[:120], None).parts[0]
+        for gpu in ("h100", "h200")
+    )
+    alone, taught = (fitting.fit_counters(part, own, boosted, s) for s in (None, theirs))
+    assert taught.physics.constants == alone.physics.constants
+    assert OWN_CARD in taught.trees[0].names and OWN_CARD not in alone.trees[0].names
 
 
 def test_fp16_costs_more_in_kernels_with_no_fp16_rows(with_experts):

@@ -22,6 +22,7 @@ MEASURED = [
     *({"dtype": dtype} for dtype in ("fp16", "fp8", "tf32", "fp32")),
     *({"dtype": dtype} for dtype in ("fp8_row", "fp8_block", "int8", "w4a16")),
     *({"bias": 1}, {"batch": 3}, {"n": 1001}, {"experts": 8, "top_k": 2}),
+    *({"sparsity": "2:4"}, {"backend": "triton", "tile_m": 128, "tile_n": 128, "tile_k": 64}),
 ]
 OTHERS = [
     *(
@@ -29,8 +30,8 @@ OTHERS = [
         {"dtype": "fp16", "batch": 3},
         {"dtype": "fp32", "layout": "tt"},
     ),
-    *({"beta": 1}, {"sparsity": "2:4"}, {"dtype": "fp8", "experts": 8, "top_k": 2}),
-    {"backend": "triton", "tile_m": 128, "tile_n": 128, "tile_k": 64},
+    *({"beta": 1}, {"dtype": "fp8", "experts": 8, "top_k": 2}),
+    {"backend": "triton", "dtype": "fp16", "tile_m": 128, "tile_n": 128, "tile_k": 64},
 ]
 SHAPE, FEW = ["m", "n", "k"], 16
 sizes = st.floats(0, 6).map(lambda power: 128 * round(2**power))

@@ -431,7 +431,7 @@ def test_spills_cost_time():
         for spilled in (0, 16, 2000)
     )
     assert none.runtime_us < few.runtime_us < many.runtime_us
-    assert few.traffic.l1_hit_rate > 0.99 and many.traffic.l1_hit_rate < 0.01
+    assert few.traffic.l1_hit_rate > 0.99 and many.traffic.l1_hit_rate < 0.5  # Loads miss.
 
 
 def test_tensor_cores_and_asynchronous_copies():

@@ -73,6 +73,13 @@ def test_a_sweep_adds_only_what_is_missing(cli, stand_in, nvcc, tmp_path, output
     assert nvcc.read_text().count("built") == 2
 
 
+def test_sparse_products_run_after_all_others(cli, stand_in, tmp_path):
+    sparsity = ["2:4", "", "2:4", ""]
+    jobs = write_jobs(tmp_path / "jobs.csv", [16, 32, 48, 64], sparsity=sparsity)
+    cli("collect", jobs, "-o", tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv")["m"].tolist() == [32, 64, 16, 48]
+
+
 def test_failed_rows_are_retried_only_on_request(cli, stand_in, tmp_path):
     jobs = write_jobs(tmp_path / "j.csv", [1, NO_MEMORY])
     cli("collect", jobs)

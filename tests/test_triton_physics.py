@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import perfmodel
 from perfmodel import backends, resources
 from perfmodel.advice.templates import Epilogue, judge
 from perfmodel.advice.triton_times import triton_times
@@ -134,8 +135,13 @@ def test_unaligned_rows_go_only_to_kernels_that_ran_on_such(h200):
     assert {(x.tile_m, x.tile_n, x.tile_k, x.warps, x.stages) for x in plain} == measured
 
 
-def test_with_no_such_rows_unaligned_advice_is_the_plain_kernels_in_burst(h100):
-    advice = h100.advise(128, 1024, 1000, backend="triton", top=1000)
+def test_with_no_such_rows_unaligned_advice_is_the_plain_kernels_in_burst():
+    burst, program = (
+        pd.read_parquet(resources.DATASETS / "h100" / f"{plan}.parquet").query("dtype == 'bf16'")
+        for plan in ("triton", "triton_program")
+    )
+    model = perfmodel.train([burst.query("layout == 'tn' and k % 16 > 0"), program[:400]])
+    advice = model.advise(128, 1024, 1000, backend="triton", top=1000)
     assert advice.context == "burst" and not any(x.schedule for x in advice.kernels)
 
 

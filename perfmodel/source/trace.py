@@ -142,16 +142,17 @@ class Trace:
             buffers = set(np.unique(address[threads.active] >> BUFFER_BITS).tolist())
         watched = self.sample.watched
         for buffer in sorted(buffers):
-            own, share = threads.active, 1.0
+            own, own_sectors = threads.active, per_block
             if len(buffers) > 1:
                 own = own & (address >> BUFFER_BITS == buffer)
-                share = own.sum() / threads.active.sum()
+                share = own.sum(axis=1) / np.maximum(threads.active.sum(axis=1), 1)
+                own_sectors = share * per_block
                 low, high = int(address[own].min()), int(address[own].max())
             key = buffer, is_read
-            self.sectors[key] += share * per_block @ self.sample.weights
+            self.sectors[key] += own_sectors @ self.sample.weights
             old_low, old_high = self.spans[key].get(i, (low, high))
             self.spans[key][i] = min(low, old_low), max(high + width, old_high)
-            kept = address[:watched].copy(), own[:watched].copy(), share * per_block[:watched]
+            kept = address[:watched].copy(), own[:watched].copy(), own_sectors[:watched]
             self.accesses.append(Access(i, buffer, is_read, width, *kept, path))
         return pattern.low, pattern.high
 
