@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from perfmodel.moe.tuning import tune_moe
     from perfmodel.workloads.reading import read_workload
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "Kernel",
     "Model",
