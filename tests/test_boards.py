@@ -77,7 +77,7 @@ def test_rows_after_a_sparse_product_do_not_raise_the_model():
     fresh = cutlass_samples("h200")
     fresh = fresh[fresh.column("power_w") < 500]
     part = fitting.fit_runtime(fresh, boosted, None, False)
-    hungry = with_columns(fresh, power_w=fresh.column("power_w") * 1.1, after_sparse=1)
+    hungry = with_columns(fresh, power_w=fresh.column("power_w") * 1.1, after_sparse="1")
     usual, corrected = (fitting.fit_power(part, s, boosted, None) for s in (fresh, hungry))
     for name in ("base", "dram_pj_per_byte"):
         expected = usual.physics.constants[name]

@@ -35,6 +35,7 @@ def test_a_verdict_rests_on_the_intervals_of_one_context(h100, m, n, k, experts,
 
 def test_the_times_are_those_of_predict(h200):
     table = h200.compare(512, 4096, 4096).to_frame().query("context == 'program'")
+    table = table[table["backend"] == "cublas"]
     predicted = h200.predict(table[["m", "n", "k", "dtype", "sparsity"]])
     for name in "pred_runtime_us", "pred_energy_j", "basis", "power_basis":
         pd.testing.assert_series_equal(table[name], predicted[name], check_dtype=False)
@@ -45,8 +46,19 @@ def test_a_frameworks_fp8_pays_on_a_large_layer_and_not_on_a_small_one(gpu):
     model = perfmodel.load(gpu)
     large, small = (model.compare(*x) for x in ((4096, 14336, 4096), (16, 512, 512)))
     for comparison, verdict in (large, "pays"), (small, "slower"):
-        assert {row["verdict"] for row in comparison if row["backend"] != "cublas"} == {verdict}
+        assert {row["verdict"] for row in comparison if "layer" in row["kernel"]} == {verdict}
     assert "fp8 in vLLM" in large.verdict and "aiconfigurator" in " ".join(large.notes)
+
+
+@pytest.mark.parametrize("layer", [{}, {"experts": 128, "top_k": 8}])
+def test_our_triton_kernels_stand_beside_pytorchs_calls(h200, layer):
+    rows = [row for row in h200.compare(16, 4096, 2048, **layer) if row["backend"] == "triton"]
+    assert [row["kind"] for row in rows] == ["fp8_block", "w4a16"][: 1 if layer else 2]
+    for row in rows:
+        advice = h200.advise(16, 4096, 2048, dtype=row["dtype"], backend="triton", **layer)
+        assert row["kernel"] == str(advice.kernels[0])
+        assert row["pred_runtime_us"] == pytest.approx(advice[0]["pred_runtime_us"])
+    assert "triton" not in set(h200.compare(16, 4096, 2000)["backend"])
 
 
 def test_a_changed_card_gets_no_public_rows_and_a_time_with_no_interval_no_verdict(h100, h200):

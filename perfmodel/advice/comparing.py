@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Final
 
+from perfmodel.advice.candidates import Candidates
+from perfmodel.advice.goals import Goal
 from perfmodel.advice.serving import serving_model
 from perfmodel.advice.wording import LIBRARY_NAMES
 from perfmodel.backends.frameworks import FRAMEWORKS
@@ -14,6 +16,7 @@ from perfmodel.core.kernel import Kernel
 from perfmodel.core.operation import SPARSE, Operation
 from perfmodel.core.problem import Problem
 from perfmodel.predictor import prediction, routing
+from perfmodel.predictor.coverage import find
 from perfmodel.predictor.fitted import Fitted
 
 Row = dict[str, Any]
@@ -24,6 +27,7 @@ CANNOT_TELL: Final = "cannot tell"
 NO_ANSWER: Final = "no answer"
 SPEEDUPS = ("speedup", "speedup_lo", "speedup_hi")
 _QUANTISED = ("fp8", "fp8_row", "fp8_block", "int8", "w4a16")
+_WITH_TRITON = ("fp8_block", "w4a16")
 
 
 def compared_rows(fitted: Fitted, problem: Problem, context: str) -> list[Row]:
@@ -34,12 +38,15 @@ def compared_rows(fitted: Fitted, problem: Problem, context: str) -> list[Row]:
     groups = {(fitted, first["context"]): [first]}
     for model, backend, operation in (
         *((fitted, library, x) for x in kinds),
+        *_tunable(fitted, base, context),
         *_served(fitted, base),
     ):
         asked = replace(problem, operation=operation)
         try:
             row = _answer(model, asked, backend, context)
         except PerfmodelError as error:
+            if backend == "triton":  # It is only another way to run a kind that has its row.
+                continue
             unanswered = _blank(asked, backend) | {"verdict": NO_ANSWER, "reason": str(error)}
             groups[fitted, first["context"]].append(unanswered)
             continue
@@ -50,6 +57,16 @@ def compared_rows(fitted: Fitted, problem: Problem, context: str) -> list[Row]:
             row["find_out"] = _way_to_find_out(fitted, asked, backend)
         group.append(row)
     return [row for group in groups.values() for row in group]
+
+
+def _tunable(
+    fitted: Fitted, base: Operation, context: str
+) -> Iterator[tuple[Fitted, str, Operation]]:
+    """The kinds for which the card has rows of our own Triton kernels."""
+    for operation in (replace(base, dtype=dtype) for dtype in _WITH_TRITON):
+        parts = (part for part in fitted.parts if part.backend == "triton")
+        if any(find(part.coverage, operation, context) for part in parts):
+            yield fitted, "triton", operation
 
 
 def _served(fitted: Fitted, base: Operation) -> Iterator[tuple[Fitted, str, Operation]]:
@@ -68,8 +85,14 @@ def _baseline(fitted: Fitted, problem: Problem, context: str) -> Row:
 
 
 def _answer(fitted: Fitted, problem: Problem, backend: str, context: str) -> Row:
-    routes = fitted.remember(routing.find_routes, Kernel(backend), problem.operation, context)
-    return _blank(problem, backend) | prediction.first_answer(fitted, problem, routes)[1]
+    row = _blank(problem, backend)
+    if backend == "triton":
+        candidates = fitted.remember(Candidates, problem.operation, context, backend, None)
+        routes, _ = candidates.best(problem, Goal(), 1)
+        row["kernel"] = str(routes[0].kernel)
+    else:
+        routes = fitted.remember(routing.find_routes, Kernel(backend), problem.operation, context)
+    return row | prediction.first_answer(fitted, problem, routes)[1]
 
 
 def _blank(problem: Problem, backend: str) -> Row:
@@ -106,4 +129,6 @@ def _way_to_find_out(fitted: Fitted, problem: Problem, backend: str) -> str:
     if problem.operation.sparsity or fitted.gpu.vendor != "nvidia":
         return "time PyTorch's call in both types"
     tune = f"perfmodel tune {problem.m} {problem.n} {problem.k} --backend {backend}"
+    if backend == "triton":
+        return f"on the card, run `{tune} --dtype TYPE`, and time the baseline with cublas"
     return f"on the card, run `{tune} --dtype TYPE` with that type and the baseline's"

@@ -64,7 +64,7 @@ class Comparison(Sequence[Any]):
 
     def _caveats(self) -> list[str]:
         rows = [row for row in self._rows if row["verdict"] != NO_ANSWER]
-        notes = ["Only time is judged, not accuracy. PyTorch's calls leave out quantising A."]
+        notes = ["Only time is judged, not accuracy. A bare product leaves out quantising A."]
         if any(row["backend"] in FRAMEWORKS for row in rows):
             notes.append("A framework's layer includes quantising A.")
             credits = self._fitted.remember(serving_model).credits
@@ -104,8 +104,9 @@ class Comparison(Sequence[Any]):
 
 
 def _name(row: Row) -> str:
-    served = f" in {FRAMEWORKS[row['backend']]}" if row["backend"] in FRAMEWORKS else ""
-    return row["kind"] + served + (f" ({row['speedup']:.2f}x)" if row["verdict"] == PAYS else "")
+    runner = (FRAMEWORKS | {"triton": "Triton"}).get(row["backend"])
+    name = f"{row['kind']} in {runner}" if runner else row["kind"]
+    return name + (f" ({row['speedup']:.2f}x)" if row["verdict"] == PAYS else "")
 
 
 def _cells(row: Row, base: str) -> dict[str, Any]:

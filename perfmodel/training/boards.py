@@ -44,8 +44,8 @@ def _idle_share(samples: Samples) -> pd.Series:
 
 def is_disturbed(samples: Samples) -> np.ndarray:
     """The rows on which an earlier 2:4 product made the GPU draw more, and run a little slower."""
-    is_after_sparse = (samples.frame["after_sparse"] == 1).to_numpy(bool, na_value=False)
-    return is_after_sparse & (samples.gpu.name in _AFTER_SPARSE)
+    marks = pd.to_numeric(samples.frame["after_sparse"], errors="coerce").astype(float)
+    return (marks == 1).to_numpy() & (samples.gpu.name in _AFTER_SPARSE)
 
 
 def conditions(samples: Samples) -> dict[str, np.ndarray]:
