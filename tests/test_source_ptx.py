@@ -431,7 +431,8 @@ def test_spills_cost_time():
         for spilled in (0, 16, 2000)
     )
     assert none.runtime_us < few.runtime_us < many.runtime_us
-    assert few.traffic.l1_hit_rate > 0.99 and many.traffic.l1_hit_rate < 0.5  # Loads miss.
+    assert few.traffic.l1_hit_rate > 0.99
+    assert 0.49 < many.traffic.l1_hit_rate < 0.5  # The loads miss, and the stores hit.
 
 
 def test_tensor_cores_and_asynchronous_copies():

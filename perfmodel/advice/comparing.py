@@ -87,7 +87,7 @@ def _baseline(fitted: Fitted, problem: Problem, context: str) -> Row:
 def _answer(fitted: Fitted, problem: Problem, backend: str, context: str) -> Row:
     row = _blank(problem, backend)
     if backend == "triton":
-        candidates = fitted.remember(Candidates, problem.operation, context, backend, None)
+        candidates = fitted.remember(Candidates, problem.operation, context, backend)
         routes, _ = candidates.best(problem, Goal(), 1)
         row["kernel"] = str(routes[0].kernel)
     else:

@@ -1,5 +1,6 @@
 """Runs straight code for all sampled threads at once. Nothing of the kernel runs natively."""
 
+from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
@@ -142,20 +143,19 @@ class Machine:
             return space, address
         self.steps += 1
         shape = self.registers.shape
-        if i.op == "wmma":
-            return self._fragment(i, address, threads)
         each = np.broadcast_to(address, shape)
         first = int(each.flat[threads.active.argmax()])
         space = space or space_of(first)
         if i.op in ("ldmatrix", "stmatrix"):
             rows = 8 * next(int(part[1]) for part in i.parts if part in ("x1", "x2", "x4"))
             threads = self._only(threads, self.registers.lane < rows)
-        if space == "shared":
-            self._shared(i, each, threads, width, first)
-        elif space == "local":
-            self.trace.add_local(i, threads, width)
-        elif space == "global":
-            self._global(i, each, threads, width, i.op != "atom" and instructions.is_load(i))
+        for piece in self._fragment_pieces(i, each, width) if i.op == "wmma" else [each]:
+            if space == "shared":
+                self._shared(i, piece, threads, width, first)
+            elif space == "local":
+                self.trace.add_local(i, threads, width)
+            elif space == "global":
+                self._global(i, piece, threads, width, i.op != "atom" and instructions.is_load(i))
         if i.op == "cp":
             if len(i.operands) > 3 and "cache_hint" not in i.opcode:  # No bytes: a fill with zeros.
                 threads = self._only(threads, self.registers.get(i.operands[3], "pred"))
@@ -191,26 +191,18 @@ class Machine:
         if threads.active.any():
             self.trace.add_shared(i, address, threads, width)
 
-    def _fragment(
-        self, i: Instruction, start: np.ndarray, threads: Threads
-    ) -> tuple[str, np.ndarray]:
+    def _fragment_pieces(
+        self, i: Instruction, start: np.ndarray, width: int
+    ) -> Iterator[np.ndarray]:
         """A `wmma` fragment moves in pieces of eight rows, with four lanes to a row."""
         rows, row_bytes = instructions.fragment(i)
         pitch = np.array(row_bytes)
         if len(i.operands) > 2:
             pitch = self.registers.get(i.operands[2], "s32") * np.int64(TYPE_BYTES[i.type])
-        start = np.broadcast_to(start, self.registers.shape)
-        space = instructions.space(i) or space_of(int(start.flat[threads.active.argmax()]))
-        width = instructions.width(i)
         row, column = np.divmod(self.registers.lane, WARP // PIECE_ROWS)
         piece_bytes = width * WARP // PIECE_ROWS
         for top, left in product(range(0, rows, PIECE_ROWS), range(0, row_bytes, piece_bytes)):
-            address = start + (top + row) * pitch + left + column * width
-            if space == "global":
-                self._global(i, address, threads, width, instructions.is_load(i))
-            elif space == "shared" and threads.active.any():
-                self.trace.add_shared(i, address, threads, width)
-        return space, start
+            yield start + (top + row) * pitch + left + column * width
 
     def _only(self, threads: Threads, condition: np.ndarray) -> Threads:
         return Threads(threads.active & condition, self.trips, self.sample)
